@@ -1,0 +1,67 @@
+VENV ?= .venv
+BIN := $(VENV)/bin
+MMTUNE := $(BIN)/mmtune
+READY := $(VENV)/.ready
+export PYTHON
+
+.PHONY: setup lock demo test lint bench artifacts audit
+
+setup: $(READY)
+
+$(READY): requirements.lock pyproject.toml scripts/setup
+	scripts/setup $(VENV)
+	touch $@
+
+lock: $(READY)
+	$(BIN)/uv pip compile --quiet pyproject.toml --all-extras --constraints scripts/constraints.txt --universal \
+		--python-version 3.10 --no-header --no-annotate --output-file requirements.lock
+
+DEMO := build/demo
+demo: $(READY)
+	rm -rf $(DEMO)
+	$(MMTUNE) sweep sweeps/smoke.toml --board p150 --timer model --effort quick --out $(DEMO)/data
+	$(MMTUNE) import sweeps/published/matmul.csv --out $(DEMO)/data
+	$(MMTUNE) train $(DEMO)/data --out $(DEMO)/model
+	$(MMTUNE) evaluate $(DEMO)/model $(DEMO)/data --html $(DEMO)/report.html
+	$(MMTUNE) export $(DEMO)/model --out $(DEMO)/demo.mmtune
+	head -n 60 sweeps/published/matmul.csv >$(DEMO)/table.csv
+	$(MMTUNE) predict $(DEMO)/table.csv --artifact $(DEMO)/demo.mmtune --out $(DEMO)/predicted.csv
+	$(MMTUNE) explain 2048 4096 14336 --board p150 --artifact $(DEMO)/demo.mmtune
+	MMTUNE_STRICT=1 MMTUNE_ARTIFACT=$(DEMO)/demo.mmtune $(BIN)/python -B examples/first_call.py
+
+# A process gets one mock board, so each board is a run of its own.
+CHIPS := p150 n150 p100
+test: $(READY)
+	$(MAKE) --no-print-directory --jobs 2 --keep-going --output-sync test-host $(addprefix test-on-,$(CHIPS))
+
+test-host: $(READY)
+	$(BIN)/pytest -q -m "not device"
+
+test-on-%: $(READY)
+	$(BIN)/pytest -q -m device --board $*
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(READY)
+	for part in imports one_chip; do $(BIN)/python benchmarks/runtime.py $$part || exit; done
+	$(BIN)/python benchmarks/scale.py
+
+audit: $(READY)
+	for board in $(CHIPS); do $(MMTUNE) audit sweeps/random.toml --board $$board || exit; done
+
+# DATA: measurement tables, Tracy reports, and folders of sweeps.
+WORK := build/artifacts
+TABLES = $(filter %.csv %.gz,$(DATA))
+FOLDERS = $(if $(TABLES),$(WORK)/data) $(filter-out $(TABLES),$(DATA))
+artifacts: $(READY)
+	$(if $(DATA),,$(error name the data: make artifacts DATA="sweeps/published/matmul.csv my-sweeps"))
+	rm -rf $(WORK)
+	$(if $(TABLES),$(MMTUNE) import $(TABLES) --out $(WORK)/data)
+	$(MMTUNE) train $(FOLDERS) --op matmul --out $(WORK)/matmul
+	$(MMTUNE) evaluate $(WORK)/matmul $(FOLDERS) --html $(WORK)/matmul.html
+	for chip in wormhole_b0 blackhole; do \
+		$(MMTUNE) export $(WORK)/matmul --chip $$chip --out artifacts/matmul-$$chip.mmtune || exit; done

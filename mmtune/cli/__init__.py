@@ -1,0 +1,52 @@
+"""The `mmtune` command. Exit codes: 0 success, 1 a gate failed, 2 bad input."""
+
+import sys
+import warnings
+
+import typer
+
+from mmtune.cli import boards, explain, learn, sweep
+from mmtune.cli.common import say
+from mmtune.errors import CardLostError, FallbackError, InputError, NoConfigError
+
+app = typer.Typer(
+    help="An autotuner for matmul on Tenstorrent's TTNN.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+_NEGATIVE_NUMBERS = {"ignore_unknown_options": True}
+app.command(context_settings=_NEGATIVE_NUMBERS)(explain.explain)
+app.command()(sweep.sweep)
+app.command("import")(sweep.import_)
+for _command in (learn.train, learn.evaluate, learn.export, learn.predict, sweep.verify, sweep.audit):
+    app.command()(_command)
+app.command(context_settings={"allow_interspersed_args": False})(boards.mock)
+
+
+def main() -> None:
+    warnings.showwarning = lambda message, *_, **__: say(str(message))
+    try:
+        sys.exit(app(prog_name="mmtune", standalone_mode=False))
+    except (InputError, NoConfigError, FallbackError) as error:
+        _fail(str(error), 2)
+    except OSError as error:
+        cure = "free some space, then run the same command again" if error.errno == 28 else "check the path"
+        _fail(f"{error.filename or 'error'}: {error.strerror or error}; {cure}", 2)
+    except CardLostError as error:
+        _fail(str(error), 1)
+    except (KeyboardInterrupt, typer.Abort):
+        _fail("interrupted", 130)
+    except Exception as error:
+        if not hasattr(error, "format_message"):  # a usage error, whose class typer does not export
+            raise
+        if len(sys.argv) == 1:
+            print(error.format_message())
+            sys.exit(2)
+        _fail(f"{error.format_message().rstrip('.')}; see `mmtune COMMAND --help`", 2)
+
+
+def _fail(message: str, code: int) -> None:
+    say(f"mmtune: {' '.join(message.splitlines())}")
+    sys.exit(code)

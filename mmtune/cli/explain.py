@@ -1,0 +1,108 @@
+"""explain: the pick for a problem, with no device."""
+
+import dataclasses
+import json
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from mmtune import ops
+from mmtune.cli.common import ArtifactFile, AsJson, Board, microseconds, print_json, print_table
+from mmtune.errors import InputError, unknown
+from mmtune.ops import Config, Op
+from mmtune.ops.chip import board_named
+from mmtune.runtime import selector, settings
+from mmtune.runtime.decision import Decision
+
+Text = Annotated[str | None, typer.Option(show_default=False)]
+_LAYOUTS = "dram, l1, l1_height, l1_width, l1_block or dram_width."
+
+
+def explain(
+    sizes: Annotated[list[int], typer.Argument(metavar="M K N", help="The sizes.")],
+    board: Board,
+    dtype: Annotated[
+        str | None, typer.Option(help="Of A, and of the rest unless named: bf16, bfp8, bfp4 or fp32.")
+    ] = None,
+    b_dtype: Text = None,
+    out_dtype: Text = None,
+    a_mem: Annotated[str | None, typer.Option(help=_LAYOUTS)] = None,
+    b_mem: Text = None,
+    out_mem: Text = None,
+    batch: Annotated[int | None, typer.Option(help="Of A.")] = None,
+    batch_b: Annotated[int | None, typer.Option(help="Of B.")] = None,
+    fidelity: Annotated[str | None, typer.Option(help="LoFi, HiFi2, HiFi3 or HiFi4.")] = None,
+    more: Annotated[
+        list[str] | None, typer.Option("--set", help="Any field of the problem, as in a spec: bias=true.")
+    ] = None,
+    op: Annotated[str, typer.Option(help="Another op takes its own sizes.")] = "matmul",
+    as_json: AsJson = False,
+    artifact: ArtifactFile = None,
+) -> None:
+    """Show the pick, the runners-up, the bottleneck, and ttnn code to paste."""
+    tuned, chip = ops.get(op), board_named(board)
+    named = {"a_dtype": dtype, "b_dtype": b_dtype, "out_dtype": out_dtype, "a_mem": a_mem, "b_mem": b_mem}
+    named |= {"out_mem": out_mem, "fidelity": fidelity}
+    fields = {k: v for k, v in (named | {"batch_a": batch, "batch_b": batch_b}).items() if v is not None}
+    problem = tuned.concrete(_problem(tuned, sizes, fields | dict(map(_setting, more or ()))), chip)
+    chip = tuned.loaded(problem, chip)
+    decision = selector.decide(tuned, problem, chip, settings.artifact_for(op, chip.arch, artifact))
+    candidates = tuned.candidates(problem, chip)
+    size = int(tuned.valid(problem, chip, candidates).sum())
+    counts = (
+        (rule, int(np.sum(~np.broadcast_to(rule.holds(problem, chip, candidates), len(candidates)))))
+        for rule in tuned.rules
+    )
+    rejected = [{"rule": rule.name, "reason": rule.reason, "candidates": count} for rule, count in counts if count]
+    if as_json:
+        print_json(decision.to_json() | {"space_size": size, "rejected": rejected})
+        return
+    _print(decision, size)
+    if rejected:
+        print_table(
+            "Ruled out",
+            ["rule", "candidates", "reason"],
+            ([r["rule"], f"{r['candidates']:,}", r["reason"]] for r in rejected),
+        )
+    print(decision.code)
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    name, _, value = text.partition("=")
+    return name, json.loads(value) if value in ("true", "false") else int(value) if value.isdigit() else value
+
+
+def _problem(op: Op[Any], sizes: list[int], given: dict[str, Any]) -> Any:
+    from mmtune.sweep.spec import check_field
+
+    fields = dataclasses.fields(op.Problem)
+    required = [field.name for field in fields if field.default is dataclasses.MISSING]
+    if len(sizes) != len(required):
+        raise InputError(f"{op.name} takes {len(required)} sizes, not {len(sizes)}; give {' '.join(required)}")
+    for name, value in given.items():
+        if name not in (known := [field.name for field in fields]):
+            raise unknown("field", name, known)
+        check_field(op, name, [value])
+    return op.Problem(**dict(zip(required, sizes, strict=True)) | given)
+
+
+def brief(config: Config) -> str:
+    return " ".join(f"{name}={value}" for name, value in config.items() if name != "family").replace(
+        "compute_with_storage_grid_size", "grid"
+    )
+
+
+def _print(d: Decision, size: int) -> None:
+    print(f"{d.problem} on {d.chip.board}\n")
+    print(f"pick        {d.op}, {d.family} {brief(d.config)}")
+    print(f"basis       {d.basis}: {d.reason}, among {size:,} candidates")
+    print(
+        f"time        {microseconds(d.predicted_ns)}, modelled"
+        + "; extrapolating: nothing like it was timed" * d.extrapolating
+    )
+    if d.measurement:
+        print(f"            {microseconds(d.measurement['time_ns'])}, measured")
+    print(f"bottleneck  {d.bottleneck or 'unknown: the op has no cost model'}\n")
+    rows = ([str(config.get("family", "")), microseconds(time_ns), brief(config)] for config, time_ns in d.runners_up)
+    print_table("Runners-up", ["family", "modelled", "config"], rows)

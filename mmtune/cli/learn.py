@@ -1,0 +1,125 @@
+"""train, evaluate, export and predict. Each imports what it needs, so that the others start fast."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mmtune import ops
+from mmtune.cli.common import ArtifactFile, AsJson, Data, OpName, print_json, print_table, progress, say
+from mmtune.errors import InputError
+from mmtune.files import write_atomically
+from mmtune.ops.chip import arch_named
+from mmtune.runtime import artifact as artifacts
+
+Model = Annotated[Path, typer.Argument(help="A folder that `train` wrote, or an artifact.")]
+
+
+def train(
+    data: Data,
+    out: Annotated[Path, typer.Option(help="The folder for the model.")],
+    op: OpName = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**31 - 1)] = 0,
+    base: Annotated[Path | None, typer.Option("--from", help="An artifact to start from.")] = None,
+) -> None:
+    """Calibrate the cost model and fit the LightGBM ranker."""
+    from mmtune import store
+    from mmtune.learn import dataset, model
+    from mmtune.learn.train import Recipe
+
+    start = artifacts.load(base) if base else None
+    if start and op not in (None, start.op):
+        raise InputError(f"{base} is an artifact for {start.op}, not {op}; start from one for {op}")
+    rows = store.read(data, start.op if start else op)
+    trained = model.train(dataset.op_of(rows), rows, Recipe(seed, start), out)
+    counts = trained.provenance
+    print(
+        f"{out}: a {trained.op} model of {counts['measured_rows']:,} measured and {counts['modelled_rows']:,} modelled rows"
+    )
+
+
+def evaluate(
+    model: Model,
+    data: Data,
+    as_json: AsJson = False,
+    html: Annotated[Path | None, typer.Option(help="Also write one self-contained page.")] = None,
+    min_top1: Annotated[float | None, typer.Option(min=0, help="Exit with 1 if the measured top-1 is lower.")] = None,
+    by_source: Annotated[bool, typer.Option("--by-source", help="Leave out one source at a time.")] = False,
+) -> None:
+    """Report quality on unseen shapes, against baselines."""
+    from mmtune import store
+    from mmtune.learn import dataset, tables
+    from mmtune.learn import evaluate as evaluation
+    from mmtune.learn import model as models
+
+    loaded = artifacts.load(model)
+    timed = dataset.of(ops.get(loaded.op), store.read(data, loaded.op))
+    served = timed.rows["arch"].is_in(list(loaded.constants)).to_numpy()
+    if not served.any():
+        loaded.require(timed.rows["arch"][0])
+    recipe = models.recipe_of(model, loaded)
+    rows = evaluation.held_out(timed, loaded, recipe, by_source, lambda folds: progress(folds, "folds", len(folds)))
+    rows = rows.filter(served)  # the other chip's rows still helped to train the folds
+    method = (
+        "Each source is scored by a model fitted without it."
+        if by_source
+        else (
+            f"Shapes that the model was trained on are scored by {evaluation.FOLDS} models, each fitted without a fifth of "
+            "the shapes; other shapes by the model itself."
+        )
+    )
+    method += " The artifact that training started from may have seen some." if recipe.base else ""
+    report = evaluation.report(timed, rows, method)
+    if model.is_dir() and not by_source:
+        models.keep_evaluation(model, loaded, report)
+    if html:
+        from mmtune.learn.html import page
+
+        write_atomically(html, page(report, rows))
+    if as_json:
+        print_json(report)
+    else:
+        print(method)
+        for kind in ("measured", "modelled"):
+            if report[kind]:
+                print("", tables.heading(kind, report[kind]), *tables.notes(report[kind]), "", sep="\n")
+                for table in tables.tables(report[kind])[: None if kind == "measured" else 1]:
+                    print_table(*table)
+    top1 = (report["measured"] or {}).get("top1")
+    if min_top1 is not None and not (top1 or -1) >= min_top1:
+        say(
+            f"top-1 is {top1:.4f}, below {min_top1}"
+            if top1
+            else "--min-top1 needs measured problems with several configs"
+        )
+        raise typer.Exit(1)
+
+
+def export(
+    model: Model,
+    out: Annotated[Path, typer.Option(help="The artifact to write.")],
+    chip: Annotated[str | None, typer.Option(help="wormhole or blackhole. Without it, every chip in the data.")] = None,
+) -> None:
+    """Freeze a model as an artifact."""
+    from mmtune.learn.model import exported
+
+    frozen = exported(model, chip and arch_named(chip))
+    frozen.save(out)
+    print(
+        f"{out}: {frozen.op} on {' and '.join(frozen.constants)}, {len(frozen.winners)} measured picks, {out.stat().st_size:,} bytes"
+    )
+
+
+def predict(
+    table: Annotated[Path, typer.Argument(help="A measurement table, with or without times.")],
+    out: Annotated[Path, typer.Option(help="The CSV file to write.")],
+    artifact: ArtifactFile = None,
+) -> None:
+    """Score the configs in a table. The times added are modelled."""
+    from mmtune.sweep.importer import describe
+    from mmtune.sweep.predict import predict as score
+
+    text, unscored = score(table, artifact)
+    write_atomically(out, text)
+    if unscored:
+        say(f"rows left unscored: {describe(unscored)}")

@@ -1,0 +1,176 @@
+"""sweep, import, verify and audit. Each imports what it needs, so that the others start fast."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from mmtune.cli.common import (
+    ArtifactFile,
+    AsJson,
+    Board,
+    duration,
+    microseconds,
+    print_json,
+    print_table,
+    progress,
+    say,
+)
+from mmtune.errors import unknown
+from mmtune.files import write_atomically
+from mmtune.ops.chip import board_named
+from mmtune.runtime.search import EFFORTS
+
+if TYPE_CHECKING:
+    from mmtune.sweep.runners import Runner
+
+SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="A TOML file of problems.")]
+AnyBoard = Annotated[
+    str | None, typer.Option(help="n150, n300, t3k, galaxy, p100, p150, p300 or cpu. A card is detected.")
+]
+Timer = Annotated[str | None, typer.Option(help="trace (the default), profiler, model, replay or wall.")]
+Card = Annotated[str | None, typer.Option(help="The card to use and to reset, as tt-smi numbers them.")]
+Reset = Annotated[str | None, typer.Option(help="Run after a hang or a crash. Default: 'tt-smi -r {card}'.")]
+Timeout = Annotated[float, typer.Option(min=0.1, help="Seconds after which a config counts as hung.")]
+Recording = Annotated[list[Path] | None, typer.Option("--replay", help="Measurements for --timer replay.")]
+Noise = Annotated[float, typer.Option(min=0, max=1, help="Relative noise added to replayed times.")]
+
+
+@contextmanager
+def closing(runner: "Runner") -> Iterator["Runner"]:
+    try:
+        yield runner
+    except BaseException:
+        runner.close(kill=True)
+        raise
+    runner.close()
+
+
+def sweep(
+    spec_file: SpecFile,
+    out: Annotated[Path, typer.Option(help="The folder for the Parquet files. Run again, the sweep resumes.")],
+    board: AnyBoard = None,
+    timer: Timer = None,
+    effort: Annotated[str, typer.Option(help="quick, normal or exhaustive.")] = "normal",
+    max_configs: Annotated[int | None, typer.Option(min=1, help="The most configs to try on one problem.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count, and estimate the time.")] = False,
+    artifact: ArtifactFile = None,
+    card: Card = None,
+    reset_command: Reset = None,
+    timeout: Timeout = 120,
+    replay: Recording = None,
+    noise: Noise = 0,
+) -> None:
+    """Time candidates into Parquet."""
+    from mmtune.sweep import run, runners, spec
+
+    loaded = spec.load(spec_file)
+    if effort not in EFFORTS:
+        raise unknown("effort", effort, EFFORTS)
+    target = runners.target(loaded.op, board, timer, card, reset_command, timeout)
+    problems, plan = loaded.problems, run.Effort(effort, max_configs, loaded.seed)
+    if dry_run:
+        configs, seconds = run.estimate(loaded.op, problems, board_named(target.board), target.timer, plan)
+        print(
+            f"{len(problems):,} problems, about {configs:,} configs, roughly {duration(seconds)} with the {target.timer} timer"
+        )
+        return
+    statuses, new_rows = Counter[str](), 0
+    with closing(runners.make(loaded.op, target, artifact, replay or (), noise)) as runner:
+        for outcome in progress((run.sweep_into(out, runner, p, plan) for p in problems), "problems", len(problems)):
+            statuses, new_rows = statuses + outcome.statuses, new_rows + outcome.new_rows
+            if outcome.skipped or set(outcome.statuses) - {"ok"}:
+                say(
+                    f"{outcome.problem}: {f'skipped ({outcome.skipped})' if outcome.skipped else dict(outcome.statuses)}"
+                )
+    kind = "measured" if runner.measured else "replayed" if replay else "modelled"
+    print(
+        f"{out}: {statuses.total():,} {kind} rows, {new_rows:,} new:",
+        ", ".join(f"{n:,} {s}" for s, n in statuses.items()),
+    )
+    if problems and not statuses["ok"]:
+        say("no config could be timed")
+        raise typer.Exit(1)
+
+
+def import_(
+    files: Annotated[list[Path], typer.Argument(help="Measurement tables or Tracy reports, plain or gzipped.")],
+    out: Annotated[Path, typer.Option(help="The folder for the Parquet files.")],
+) -> None:
+    """Read timings that were taken elsewhere."""
+    from mmtune.sweep.importer import describe, import_files
+
+    for result in import_files(files, out):
+        skipped = f"; skipped {result.skipped.total():,}: {describe(result.skipped)}" if result.skipped else ""
+        print(f"{result.path}: {len(result.rows):,} measured rows, {result.added:,} new{skipped}")
+
+
+def verify(
+    spec_file: SpecFile,
+    board: AnyBoard = None,
+    timer: Timer = None,
+    json_file: Annotated[Path | None, typer.Option("--json", help="Also write the table to this file.")] = None,
+    artifact: ArtifactFile = None,
+    card: Card = None,
+    reset_command: Reset = None,
+    timeout: Timeout = 120,
+    replay: Recording = None,
+    noise: Noise = 0,
+) -> None:
+    """Time each pick against its neighbours. Exits with 1 if one is faster by more than the noise."""
+    from mmtune.sweep import runners, spec
+    from mmtune.sweep.verify import verify as verify_pick
+
+    loaded, verdicts = spec.load(spec_file), []
+    target = runners.target(loaded.op, board, timer, card, reset_command, timeout)
+    with closing(runners.make(loaded.op, target, artifact, replay or (), noise)) as runner:
+        kind = "measured" if runner.measured else "replayed" if replay else "modelled"
+        for problem in progress(loaded.problems, "problems", len(loaded.problems)):
+            verdicts.append(verdict := verify_pick(runner, problem))
+            rows = [[f"the {verdict.basis} pick", microseconds(verdict.time_ns), "", "", verdict.failure]]
+            for n in verdict.neighbours:
+                gap = (
+                    [f"{n.time_ns / verdict.time_ns - 1:+.1%}", f"{n.noise:.1%}"]
+                    if n.time_ns and verdict.time_ns
+                    else ["", ""]
+                )
+                rows.append(
+                    [n.change, microseconds(n.time_ns), *gap, "FASTER" if n.faster else n.status.removeprefix("ok")]
+                )
+            print(f"{'pass' if verdict.passed else 'FAIL'}: {verdict.problem}")
+            print_table("", ["config", f"{kind} time", "against the pick", "noise", ""], rows)
+    passed = sum(verdict.passed for verdict in verdicts)
+    print(
+        f"{passed} of {len(verdicts)} picks pass, on {kind} times"
+        + ": this is no proof of speed" * (kind == "modelled")
+    )
+    if json_file:
+        table = [asdict(verdict) | {"passed": verdict.passed} for verdict in verdicts]
+        write_atomically(json_file, json.dumps({"format": 1, "times": kind, "problems": table}, indent=1))
+    raise typer.Exit(passed < len(verdicts))
+
+
+def audit(
+    spec_file: SpecFile,
+    board: Board,
+    limit: Annotated[int | None, typer.Option(min=1, help="Take only about this many of the problems.")] = None,
+    as_json: AsJson = False,
+    artifact: ArtifactFile = None,
+) -> None:
+    """Hold the rules against the installed ttnn on a mock board. Exits with 1 if it refuses what they allow."""
+    from mmtune.sweep import audit as audits
+    from mmtune.sweep import spec
+
+    loaded = spec.load(spec_file)
+    problems = loaded.problems[:: max(1, len(loaded.problems) // (limit or len(loaded.problems)))]
+    result = audits.audit(loaded.op, board, progress(problems, "problems", len(problems)), loaded.seed, artifact)
+    if as_json:
+        print_json(vars(result) | {"too_strict_share": result.too_strict_share})
+    else:
+        print(*result.lines(), sep="\n")
+    raise typer.Exit(bool(result.refused))

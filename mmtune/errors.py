@@ -1,0 +1,42 @@
+"""The errors that mmtune raises on purpose."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """Bad input. The message is one line that names the cause and the cure."""
+
+
+class ShapeError(RuntimeError):
+    """Shapes that cannot be multiplied. A RuntimeError, as in torch."""
+
+
+class NoConfigError(RuntimeError):
+    """No candidate passes the rules, which in practice means that L1 is full."""
+
+
+class CardLostError(RuntimeError):
+    """The device did not open, or did not come back after a reset."""
+
+
+class FallbackError(RuntimeError):
+    """A fallback under MMTUNE_STRICT=1."""
+
+
+class FallbackWarning(UserWarning):
+    """mmtune ran something other than its pick."""
+
+
+def unknown(what: str, name: object, known: Iterable[str]) -> InputError:
+    """The error for a name that is not among `known`, with the near match if there is one."""
+    names = {each.lower(): each for each in known}
+    near = difflib.get_close_matches(str(name).lower(), names, n=1)
+    cure = f"did you mean {names[near[0]]!r}?" if near else f"use one of: {', '.join(names.values())}"
+    return InputError(f"unknown {what} {name!r}; {cure}")
+
+
+def first_line(error: BaseException) -> str:
+    """An error in one line. ttnn's messages put the cause between a source location and a backtrace."""
+    text = str(error).split("backtrace:")[0].split("info:")[-1]
+    return " ".join(text.split())[:300] or type(error).__name__

@@ -1,0 +1,1 @@
+"""From measurements to an artifact: calibrate, train, evaluate and export."""

@@ -1,0 +1,85 @@
+"""The folder that `train` writes, and the artifact that is exported from it."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from mmtune import store
+from mmtune.errors import InputError
+from mmtune.files import digest, write_atomically
+from mmtune.learn import dataset
+from mmtune.learn.train import Recipe, fit
+from mmtune.ops import Op
+from mmtune.runtime import artifact
+from mmtune.runtime.artifact import MODEL_FILE, Artifact, entry_key
+from mmtune.runtime.search import winner
+
+BASE_FILE, EVALUATION_FILE = "base.mmtune", "evaluation.json"
+_HEADLINE = ("rows", "problems", "top1", "top3", "within_5_percent", "worst", "median_error")
+
+
+def train(op: Op[Any], rows: pl.DataFrame, recipe: Recipe, folder: Path) -> Artifact:
+    model = with_entries(op, fit(dataset.of(op, rows), recipe), rows)
+    if recipe.base:
+        recipe.base.save(folder / BASE_FILE)
+    model.save(folder / MODEL_FILE)
+    return model
+
+
+def with_entries(op: Op[Any], model: Artifact, rows: pl.DataFrame) -> Artifact:
+    """Add the winners of our own measured sweeps, and deny what hung, crashed or was wrong in them."""
+    winners, denied = dict(model.winners), {key: list(configs) for key, configs in model.denied.items()}
+    swept = rows.filter(pl.col("measured") & (pl.col("op") == op.name) & pl.col("space_size").is_not_null())
+    builds = swept["fingerprint"].unique().to_list()
+    # A model trained away from the card is for the build that was swept.
+    build = builds[0] if len(builds) == 1 and not op.fingerprint() else model.fingerprint
+    for part in swept.partition_by("problem_id"):
+        group = part.to_dicts()
+        key = entry_key(store.chip_of_row(group[0]).key, group[0]["problem"])
+        failed = [json.loads(row["config"]) for row in group if row["status"] in ("wrong", "hang", "crash")]
+        if new := [config for config in failed if config not in denied.get(key, ())]:
+            denied[key] = [*denied.get(key, ()), *new]
+        timed = [(json.loads(row["config"]), row["samples_ns"]) for row in group if row["status"] == "ok"]
+        if timed and group[0]["fingerprint"] == build:
+            winners[key] = winner(timed, group[0]["space_size"]) | {"fingerprint": build}
+    current = {key: entry for key, entry in winners.items() if entry["fingerprint"] == build}
+    return replace(model, winners=current, denied=denied, fingerprint=build)
+
+
+def recipe_of(path: Path, model: Artifact) -> Recipe:
+    """How to refit the model, for cross-validation."""
+    has_base = model.provenance.get("has_base") and (path / BASE_FILE).is_file()
+    return Recipe(model.provenance.get("seed", 0), artifact.load(path / BASE_FILE) if has_base else None)
+
+
+def keep_evaluation(folder: Path, model: Artifact, report: dict[str, Any]) -> None:
+    """Leave the headline figures in a model's folder, for `export` to put in the manifest."""
+    figures = {
+        kind: {name: report[kind].get(name) for name in _HEADLINE} for kind in ("measured", "modelled") if report[kind]
+    }
+    rounded = json.loads(json.dumps(figures), parse_float=lambda text: round(float(text), 4))
+    kept = {"format": 1, "model": digest(model.to_bytes()), "held_out": {"method": report["method"], **rounded}}
+    write_atomically(folder / EVALUATION_FILE, json.dumps(kept, indent=1))
+
+
+def exported(path: Path, arch: str | None) -> Artifact:
+    """The model for one chip, or for all that it knows. The trees are shared between the chips."""
+    model = artifact.load(path)
+    if (path / EVALUATION_FILE).is_file():
+        try:
+            kept = json.loads((path / EVALUATION_FILE).read_text())
+            model = replace(model, held_out=kept["held_out"]) if kept["model"] == digest(model.to_bytes()) else model
+        except (ValueError, KeyError, TypeError):
+            raise InputError(
+                f"{path / EVALUATION_FILE} is damaged; remove it, and run `mmtune evaluate` again"
+            ) from None
+    if arch is None:
+        return model
+    model.require(arch)
+    entries = (
+        {key: value for key, value in table.items() if f" {arch} " in key} for table in (model.winners, model.denied)
+    )
+    return replace(model, constants={arch: model.constants[arch]}, winners=next(entries), denied=next(entries))

@@ -1,0 +1,86 @@
+"""Boards without a card: the real ttnn checks every call, but nothing runs, so values read back are zeros."""
+
+import atexit
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib import util
+from pathlib import Path
+from typing import Any
+
+from mmtune.errors import InputError, unknown
+from mmtune.files import cache_folder
+from mmtune.mock.clusters import WIRINGS, descriptor
+from mmtune.mock.toolchain import make_runtime_root
+from mmtune.ops.chip import board_named, require_ttnn, stand_in
+from mmtune.ops.device import open_board
+
+__all__ = ["environment", "open"]
+
+NOTICE = "mmtune: mock {}: ttnn checks every call, but nothing runs and values read back are zeros"
+_QUIET = {"TT_LOGGER_LEVEL": "off", "LOGURU_LEVEL": "ERROR", "TT_METAL_INSPECTOR": "0"}
+_board_of_process: str | None = None
+
+
+def environment(board: str) -> dict[str, str]:
+    """The variables that put a new process on a mock board. What they point to lasts until this process exits."""
+    if (board := board_named(board).board) not in WIRINGS:
+        raise unknown("mock board", board, WIRINGS)
+    require_ttnn()
+    if stand_in() == "simulator":
+        raise InputError("a mock board can't share a process with the simulator; unset TT_METAL_SIMULATOR")
+    spec = util.find_spec("ttnn")
+    assert spec is not None and spec.origin is not None
+    root = _scratch_folder()
+    make_runtime_root(root, Path(spec.origin).parent)
+    (root / "cluster.yaml").write_text(descriptor(board))
+    return {name: os.environ.get(name, value) for name, value in _QUIET.items()} | {
+        "TT_METAL_MOCK_CLUSTER_DESC_PATH": str(root / "cluster.yaml"),
+        "TT_METAL_RUNTIME_ROOT": str(root),
+        "TT_METAL_CACHE": str(root / "kernels"),  # its own, because a null kernel must never reach a card
+        "TT_METAL_LOGS_PATH": str(root / "logs"),
+    }
+
+
+def _scratch_folder() -> Path:
+    """A folder for this process alone. Kernel caches grow fast, so those of dead processes are removed too."""
+    parent = cache_folder() / "mock" / os.uname().nodename
+    parent.mkdir(parents=True, exist_ok=True)
+    for old in parent.iterdir():
+        if not Path("/proc", old.name.partition("-")[0]).exists():
+            shutil.rmtree(old, ignore_errors=True)
+    folder = Path(tempfile.mkdtemp(prefix=f"{os.getpid()}-", dir=parent))
+    owner = os.getpid()
+    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+    return folder
+
+
+def _holds_a_card() -> bool:
+    for handle in Path("/proc/self/fd").iterdir():
+        with suppress(OSError):
+            if str(handle.readlink()).startswith("/dev/tenstorrent"):
+                return True
+    return False
+
+
+@contextmanager
+def open(board: str, shape: tuple[int, int] | None = None, *, fabric: str | None = "line") -> Iterator[Any]:
+    """A mock device, or a mesh of the board's chips. `shape` and `fabric` ("line", "ring" or None) are for meshes.
+
+    ttnn fixes its cluster at first use, so a process gets one board, and must not have used ttnn on another.
+    """
+    global _board_of_process
+    board = board_named(board).board
+    if _board_of_process not in (None, board):
+        raise InputError(f"this process already has a mock {_board_of_process}; open {board} in a new process")
+    if _holds_a_card():
+        raise InputError("this process has already opened a card; open the mock board in a new process")
+    if _board_of_process is None:
+        os.environ.update(environment(board))
+        print(NOTICE.format(board), file=sys.stderr)
+        _board_of_process = board
+    with open_board(board, shape, fabric) as device:
+        yield device

@@ -1,0 +1,210 @@
+"""The op interface: all that sweeping, learning and the selector know about what they tune."""
+
+import dataclasses
+import json
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from importlib import util
+from pathlib import Path
+from typing import Any, Generic, Literal, TypeAlias, TypeVar
+
+import numpy as np
+
+from mmtune.errors import InputError
+from mmtune.files import digest
+from mmtune.ops.chip import Chip, ttnn_version
+from mmtune.ops.table import Array, Table
+
+P = TypeVar("P")
+RuleKind: TypeAlias = Literal["check", "hazard", "request"]
+Config: TypeAlias = dict[str, Any]
+"""A candidate in the op's own words, as JSON. `{"family": "default"}` leaves the choice to the library."""
+
+
+@dataclass(frozen=True)
+class Rule(Generic[P]):
+    name: str
+    reason: str
+    holds: Callable[[P, Chip, Table], Any]
+    """A mask over the candidates, or one bool for all of them."""
+    kind: RuleKind = "check"
+    """A check mirrors a refusal. A hazard is accepted by some release, then hangs or computes garbage. A request is the
+    caller's own limit, of which the library knows nothing."""
+
+
+@dataclass(frozen=True)
+class Constant:
+    """A constant of a cost model, with the value that calibration starts from."""
+
+    prior: float | Mapping[str, float]
+    """One value, or one for each arch."""
+    unit: str
+    spread: float = 0.5
+    """How far the prior may be off, as the standard deviation of its logarithm."""
+
+    def on(self, arch: str) -> float:
+        return self.prior[arch] if isinstance(self.prior, Mapping) else self.prior
+
+
+class Op(ABC, Generic[P]):
+    """A tunable op. Only the abstract methods and the first three attributes are required."""
+
+    name: str
+    Problem: type[P]
+    """A frozen dataclass of ints, bools and strings. It raises InputError for values that make no sense."""
+    params: tuple[str, ...]
+    """The integer columns of a candidate. One named `is_default` marks the library's own choice."""
+    rules: Sequence[Rule[P]] = ()
+    constants: Mapping[str, Constant] = {}
+    monotone: Mapping[str, int] = {}
+    """Features in which the learned time may only rise (1) or fall (-1)."""
+    preset_options: tuple[str, ...] = ()
+    """The keys of a spec that `presets` takes."""
+    on_host = False
+    """The op runs on the host's CPU. Its board is `cpu`, its timer `wall`, and its tensors are torch's."""
+    kernel_folders: tuple[str, ...] = ()
+    """Where the op's kernel sources are in the ttnn package, for the fingerprint."""
+
+    # The space
+
+    @abstractmethod
+    def candidates(self, problem: P, chip: Chip) -> Table:
+        """Everything worth considering, before the rules."""
+
+    def contenders(self, problem: P, chip: Chip) -> Table:
+        """The candidates that could be the fastest. Override it if the space is too big to estimate at run time."""
+        return self.candidates(problem, chip)
+
+    def valid(self, problem: P, chip: Chip, candidates: Table, kind: RuleKind | None = None) -> Array:
+        """Which candidates pass every rule, or every rule of one kind."""
+        mask = np.ones(len(candidates), dtype=bool)
+        for rule in self.rules:
+            if kind in (None, rule.kind) and (holds := rule.holds(problem, chip, candidates)) is not True:
+                mask &= holds
+        return mask
+
+    def space(self, problem: P, chip: Chip) -> Table:
+        candidates = self.candidates(problem, chip)
+        return candidates.take(self.valid(problem, chip, candidates))
+
+    def broken_rules(self, problem: P, chip: Chip, config: Config) -> list[Rule[P]]:
+        candidate = self.table(problem, chip, [config])
+        return [rule for rule in self.rules if not np.all(rule.holds(problem, chip, candidate))]
+
+    def encode(self, problem: P, chip: Chip, config: Config) -> Sequence[int]:
+        """A config as a row of `params`. Raises InputError if it can't be understood."""
+        is_default = config.get("family") == "default"
+        if missing := [name for name in self.params if name not in (*config, "is_default") and not is_default]:
+            raise InputError(f"the config lacks {missing[0]}")
+        return [is_default if name == "is_default" else config.get(name, 0) for name in self.params]
+
+    def decode(self, row: Mapping[str, int]) -> Config:
+        if row.get("is_default"):
+            return {"family": "default"}
+        return {name: row[name] for name in self.params if name != "is_default"}
+
+    def identity(self, problem: P, chip: Chip, config: Config) -> dict[str, int]:
+        """The columns in which a candidate must equal a config that someone else timed to count as the same."""
+        return dict(zip(self.params, self.encode(problem, chip, config), strict=True))
+
+    def table(self, problem: P, chip: Chip, configs: Sequence[Config]) -> Table:
+        return Table.of_rows(self.params, [self.encode(problem, chip, config) for config in configs])
+
+    # The model. Its methods get the facts and the params as columns, for many problems at once.
+
+    def facts(self, problem: P, chip: Chip) -> dict[str, float]:
+        """The problem as numbers."""
+        return {k: float(v) for k, v in vars(problem).items() if not isinstance(v, str)}
+
+    def work(self, x: Table) -> Table:
+        """Add what the estimate needs that is free of the constants, so that calibration computes it once."""
+        return x
+
+    def estimate(self, x: Table, k: Table) -> Table:
+        """A `time_ns` column from the constants `k`, and its terms. With no cost model the trees learn it all."""
+        return Table(time_ns=np.full(len(x), 1000.0))
+
+    def features(self, x: Table, estimate: Table) -> Mapping[str, Any]:
+        return vars(x)
+
+    def shape(self, problem: P) -> tuple[int, ...]:
+        """The sizes of a problem. Evaluation never trains and tests on one shape."""
+        return tuple(value for value in vars(problem).values() if type(value) is int)
+
+    def position(self, problem: P) -> Sequence[float]:
+        """Coordinates in which problems within about 1 of each other behave alike."""
+        return [math.log2(max(size, 1)) / 2 for size in self.shape(problem)]
+
+    # The device
+
+    def concrete(self, problem: P, chip: Chip) -> P:
+        """Fill in what a spec may leave open, such as shard shapes."""
+        return problem
+
+    def loaded(self, problem: P, chip: Chip) -> Chip:
+        """The chip once the operands are on it, for when there is no device to ask."""
+        return chip
+
+    @abstractmethod
+    def operands(self, problem: P, device: Any, seed: int | None) -> Sequence[Any]:
+        """Zero-mean random operands on the device. With no seed the values don't matter."""
+
+    @abstractmethod
+    def launcher(self, problem: P, config: Config, device: Any) -> Callable[..., Any]:
+        """A function from the operands to the result."""
+
+    @abstractmethod
+    def reference(self, problem: P, *operands: Any) -> Any:
+        """The exact result, from the operands as fp32 torch tensors."""
+
+    def baseline(self, problem: P, chip: Chip) -> tuple[P, Config] | None:
+        """The plainest safe way to the same result. A candidate's error is judged against this one's."""
+        space = self.space(problem, chip)
+        return (
+            (problem, self.decode(space.row(int(np.argmax(getattr(space, "is_default", 0)))))) if len(space) else None
+        )
+
+    def mesh(self, problem: P) -> tuple[tuple[int, int], str | None]:
+        """The mesh and the fabric that the problem runs on."""
+        return (1, 1), None
+
+    # Words
+
+    def presets(self, model: str, options: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+        """The problems of a named model, as fields."""
+        raise InputError(f"{self.name} has no model presets; list its problems instead")
+
+    def code(self, problem: P, chip: Chip, config: Config) -> str:
+        """Code to paste that runs the config."""
+        return json.dumps(config)
+
+    def function(self, config: Config) -> str:
+        """The name of the library function that runs the config."""
+        return self.name
+
+    def fingerprint(self) -> str:
+        """The build that times belong to. Empty where ttnn is not installed."""
+        return "" if self.on_host else _fingerprint(self.kernel_folders)
+
+
+@lru_cache
+def _fingerprint(folders: tuple[str, ...]) -> str:
+    spec = util.find_spec("ttnn")
+    if spec is None or spec.origin is None:
+        return ""
+    package = Path(spec.origin).parent
+    # A wheel holds the sources inside the package; a tt-metal checkout holds them beside it.
+    root = next((r for r in (package / "ttnn/cpp", package.parent / "cpp") if r.is_dir()), package)
+    sources = [path for folder in folders for path in sorted((root / "ttnn/operations" / folder).rglob("*.[ch]pp"))]
+    return f"{ttnn_version()}+{digest(*(path.read_text(errors='replace') for path in sources))[:12]}"
+
+
+def to_json(value: Any) -> str:
+    """A problem or a config as text that is equal when they are."""
+    if dataclasses.is_dataclass(value):
+        # Fields at their default are left out, so that adding a field doesn't orphan stored problems.
+        value = {f.name: v for f in dataclasses.fields(value) if (v := getattr(value, f.name)) != f.default}
+    return json.dumps(value, sort_keys=True, separators=(",", ":"))

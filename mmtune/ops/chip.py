@@ -1,0 +1,120 @@
+"""Chips and boards: what a candidate has to fit."""
+
+import importlib.util
+import os
+import re
+from dataclasses import dataclass
+from functools import cache
+from importlib import metadata
+from typing import Any
+
+from mmtune.errors import InputError, unknown
+
+WORMHOLE, BLACKHOLE = "wormhole_b0", "blackhole"
+CLOCK_GHZ = {WORMHOLE: 1.0, BLACKHOLE: 1.35}
+DRAM_PEAK_GBPS = {WORMHOLE: 288.0, BLACKHOLE: 512.0}
+
+
+@dataclass(frozen=True)
+class Chip:
+    board: str
+    arch: str
+    grid_x: int
+    grid_y: int
+    dram_banks: int
+    l1_bytes: int
+    """Free L1 on each core, from the bottom up: where circular buffers go."""
+
+    @property
+    def cores(self) -> int:
+        return self.grid_x * self.grid_y
+
+    @property
+    def key(self) -> str:
+        """What two measurements must share to count as taken on the same board."""
+        return f"{self.board} {self.arch} {self.grid_x}x{self.grid_y} {self.dram_banks}"
+
+
+BOARDS = {
+    chip.board: chip
+    for chip in (
+        Chip("n150", WORMHOLE, 8, 8, 12, 1_393_312),
+        Chip("n300", WORMHOLE, 8, 7, 12, 1_393_312),
+        Chip("t3k", WORMHOLE, 8, 7, 12, 1_393_312),
+        Chip("galaxy", WORMHOLE, 8, 9, 12, 1_393_312),
+        Chip("p100", BLACKHOLE, 11, 10, 7, 1_461_120),
+        Chip("p150", BLACKHOLE, 11, 10, 8, 1_461_120),
+        Chip("p300", BLACKHOLE, 11, 10, 8, 1_461_120),
+    )
+}
+CPU = Chip("cpu", "cpu", 1, 1, 0, 0)
+"""For ops that run on the host."""
+MESH_SHAPES = {"n300": (1, 2), "t3k": (1, 8), "galaxy": (8, 4), "p300": (1, 2)}
+
+
+def board_named(name: str) -> Chip:
+    """A board by the name on its box: n150, N300s, p150a."""
+    text = name.strip().lower()
+    text = {"t3000": "t3k", "loudbox": "t3k"}.get(text, text)
+    if text == CPU.board:
+        return CPU
+    if text not in BOARDS and text[:-1] in BOARDS and text[-1] in "abcds":
+        text = text[:-1]
+    if text not in BOARDS:
+        raise unknown("board", name, BOARDS)
+    return BOARDS[text]
+
+
+def arch_named(name: str) -> str:
+    spellings = {"wormhole": WORMHOLE, WORMHOLE: WORMHOLE, "wh": WORMHOLE, BLACKHOLE: BLACKHOLE, "bh": BLACKHOLE}
+    spellings["cpu"] = CPU.arch
+    if name.strip().lower() not in spellings:
+        raise unknown("chip", name, ("wormhole", "blackhole"))
+    return spellings[name.strip().lower()]
+
+
+def require_ttnn() -> None:
+    if importlib.util.find_spec("ttnn") is None:
+        raise InputError("this needs ttnn; install mmtune with its `ttnn` extra, on Python 3.10 or 3.12")
+
+
+@cache
+def ttnn_version() -> str:
+    """Of the installed ttnn: "source" for a build that has none, and empty if there is no ttnn."""
+    try:
+        return metadata.version("ttnn")
+    except metadata.PackageNotFoundError:
+        return "source" if importlib.util.find_spec("ttnn") else ""
+
+
+def ttnn_is_at_least(*version: int) -> bool:
+    """With no numbered ttnn installed, the newest is assumed."""
+    numbers = tuple(map(int, re.findall(r"\d+", ttnn_version())[:2]))
+    return not any(numbers) or numbers >= version
+
+
+def stand_in() -> str | None:
+    """What ttnn runs on in this process, if that is not a card."""
+    if os.environ.get("TT_METAL_SIMULATOR"):
+        return "simulator"
+    return "mock board" if os.environ.get("TT_METAL_MOCK_CLUSTER_DESC_PATH") else None
+
+
+def free_l1_bytes(device: Any) -> int:
+    """The room below the lowest L1 tensor. Circular buffers can't use the holes above it."""
+    import ttnn
+
+    view = ttnn.get_memory_view(device, ttnn.BufferType.L1)
+    free: int = view.total_bytes_free_per_bank
+    if free == view.largest_contiguous_bytes_free_per_bank:  # no holes, and L1 fills from the top
+        return free
+    return min(int(block["address"]) for block in view.block_table if block["allocated"] == "yes")
+
+
+def chip_of(device: Any) -> Chip:
+    """The chip of an open device, as it is at this moment."""
+    import ttnn
+
+    grid = device.compute_with_storage_grid_size()
+    board = ttnn.cluster.get_cluster_type().name.lower()
+    return Chip(board, device.arch().name.lower(), grid.x, grid.y, device.dram_grid_size().x, free_l1_bytes(device))

@@ -1,0 +1,91 @@
+"""Matmul on one chip, through `ttnn.matmul` or `minimal_matmul`."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mmtune.errors import InputError
+from mmtune.ops.base import Config, Op
+from mmtune.ops.chip import Chip, chip_of
+from mmtune.ops.matmul import config as configs
+from mmtune.ops.matmul import cost, features, launch, presets, space
+from mmtune.ops.matmul.candidate import DRAM_SHARDED, IN0, IN1, REUSE, TWO_D, Candidate
+from mmtune.ops.matmul.problem import Problem
+from mmtune.ops.matmul.rules import RULES
+from mmtune.ops.table import Table
+from mmtune.ops.tensors import DRAM
+
+__all__ = ["Matmul", "Problem"]
+
+
+class Matmul(Op[Problem]):
+    name = "matmul"
+    Problem = Problem
+    params = Candidate._fields
+    rules = RULES
+    constants = cost.CONSTANTS
+    monotone = features.MONOTONE
+    preset_options = presets.OPTIONS
+    kernel_folders = ("matmul/device/kernels", "experimental/minimal_matmul/device/kernels")
+
+    candidates = staticmethod(space.candidates)
+    encode = staticmethod(configs.encode)
+    decode = staticmethod(configs.decode)
+    facts = staticmethod(cost.facts)
+    work = staticmethod(cost.work)
+    estimate = staticmethod(cost.estimate)
+    features = staticmethod(features.features)
+    operands = staticmethod(launch.operands)
+    reference = staticmethod(launch.reference)
+    code = staticmethod(launch.code)
+    presets = staticmethod(presets.problems)
+
+    def contenders(self, problem: Problem, chip: Chip) -> Table:
+        return space.candidates(problem, chip, space.BEAM)
+
+    def shape(self, problem: Problem) -> tuple[int, ...]:
+        """In tiles, with a batch that only A has folded into M: such problems run the same programs."""
+        return problem.batch_b, problem.rows // problem.batch_b, problem.Kt, problem.Nt
+
+    def position(self, problem: Problem) -> Sequence[float]:
+        sizes = [math.log2(size) / 2 for size in (*self.shape(problem), *problem.tile_bytes[:2])]
+        return [
+            *sizes,
+            *(memory.sharded + (memory.buffer == "L1") / 2 for memory in (problem.a, problem.b, problem.out)),
+        ]
+
+    def concrete(self, problem: Problem, chip: Chip) -> Problem:
+        a, b = problem.a.spread(*problem.a_tiles, chip), problem.b.spread(*problem.b_tiles, chip)
+        return replace(problem, a_mem=str(a), b_mem=str(b))
+
+    def loaded(self, problem: Problem, chip: Chip) -> Chip:
+        operands = zip((problem.a, problem.b), (problem.a_tiles, problem.b_tiles), problem.tile_bytes, strict=False)
+        taken = sum(memory.tiles_per_core(*tiles, chip) * size for memory, tiles, size in operands)
+        if taken > chip.l1_bytes:
+            raise InputError(
+                f"the operands need {taken:,} bytes of each core's {chip.l1_bytes:,} of L1; put one in DRAM"
+            )
+        return replace(chip, l1_bytes=chip.l1_bytes - taken)
+
+    def identity(self, problem: Problem, chip: Chip, config: Config) -> dict[str, int]:
+        """A 1D or Reuse grid only arranges the cores, and other kinds of default are the configs that they choose."""
+        row = self.encode(problem, chip, config)._asdict() | {"is_default": config["family"] == "default"}
+        arranged = row["family"] in (IN0, IN1, REUSE, DRAM_SHARDED)
+        return {name: value for name, value in row.items() if not (arranged and name.startswith("grid_"))}
+
+    def launcher(self, problem: Problem, config: Config, device: Any) -> Callable[..., Any]:
+        return launch.launcher(problem, chip_of(device), config)
+
+    def baseline(self, problem: Problem, chip: Chip) -> tuple[Problem, Config] | None:
+        """Interleaved in DRAM on the 2D family, with the smallest blocks there are."""
+        plain = replace(problem, a_mem=DRAM, b_mem=DRAM, out_mem=DRAM, core_grid="")
+        c = self.space(plain, chip)
+        c = c.take((c.family == TWO_D) & (c.transpose_mcast == 0) & (c.in0_block_w <= 4) & (c.is_default == 0))
+        order = np.lexsort((c.out_block_h * c.out_block_w, -c.in0_block_w, -c.grid_x * c.grid_y))
+        return (plain, self.decode(c.row(order[0]))) if len(order) else None
+
+    def function(self, config: Config) -> str:
+        return "minimal_matmul" if config["family"].startswith("minimal") else "matmul"

@@ -1,0 +1,55 @@
+"""A candidate as a row of integers, shared by every family."""
+
+from typing import NamedTuple
+
+from mmtune.ops.chip import Chip
+from mmtune.ops.matmul.problem import Problem
+from mmtune.ops.table import ceil_div
+
+FAMILIES = ("2d", "1d_in0", "1d_in1", "reuse", "dram_sharded", "minimal", "multicore")
+TWO_D, IN0, IN1, REUSE, DRAM_SHARDED, MINIMAL, MULTICORE = range(len(FAMILIES))
+"""MULTICORE is ttnn's tile-at-a-time kernel. Only the default picks it."""
+
+
+class Candidate(NamedTuple):
+    """Sizes are in tiles. `minimal_matmul`'s M, N and K blocks are held as the output block and `in0_block_w`."""
+
+    family: int
+    grid_x: int
+    grid_y: int
+    per_core_M: int
+    per_core_N: int
+    out_block_h: int
+    out_block_w: int
+    in0_block_w: int = 1
+    out_subblock_h: int = 1
+    out_subblock_w: int = 1
+    transpose_mcast: int = 0
+    fuse_batch: int = 0
+    workers: int = 0
+    """DRAM-sharded: readers for each bank."""
+    in0_shard_cores: int = 0
+    """DRAM-sharded: the cores that hold A."""
+    move_a: int = 0
+    """A is first copied into a form that the family takes: resharded, transposed or repeated over B's batch."""
+    move_b: int = 0
+    move_out: int = 0
+    """The family can't write the layout that was asked for, so its output is moved there."""
+    is_default: int = 0
+    """ttnn chooses. The other columns then hold our model of its choice."""
+
+
+def minimal_split(p: Problem, grid_x: int, grid_y: int) -> tuple[int, int]:
+    """Each core's share under `minimal_matmul`, which lays a tall output's M along x."""
+    m_cores, n_cores = (grid_x, grid_y) if p.rows > p.Nt else (grid_y, grid_x)
+    return ceil_div(p.rows, m_cores), ceil_div(p.Nt, n_cores)
+
+
+def dram_sharded_block(p: Problem, chip: Chip, workers: int) -> tuple[int, int]:
+    """The output width of one DRAM reader, padded to whole subblocks as ttnn pads it, and that subblock's width."""
+    width = ceil_div(p.Nt, chip.dram_banks * workers)
+    best = max(w for w in range(1, p.dest_tiles + 1) if width % w == 0)
+    for w in range(best + 1, p.dest_tiles + 1):
+        if ceil_div(width, w) < ceil_div(width, best):
+            best = w
+    return best * ceil_div(width, best), best

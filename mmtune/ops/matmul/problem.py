@@ -1,0 +1,161 @@
+"""A matmul problem: everything about a call that the tuner may not change."""
+
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+
+from mmtune.errors import InputError, unknown
+from mmtune.ops.chip import Chip
+from mmtune.ops.tensors import DRAM, TILE_BYTES, Memory, check_sizes, dtype_named, memory_named, tiles
+
+FIDELITIES = ("LoFi", "HiFi2", "HiFi3", "HiFi4")
+ACTIVATIONS = ("relu", "relu6", "gelu", "gelu_approx", "silu", "sigmoid", "tanh")
+MAX_TENSOR_BYTES = 2**36
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`[batch_a, M, K] x [batch_b, K, N]`. Precision that is left open becomes plain `ttnn.matmul`'s."""
+
+    M: int
+    K: int
+    N: int
+    batch_a: int = 1
+    batch_b: int = 1
+    a_dtype: str = "BFLOAT16"
+    b_dtype: str = ""
+    out_dtype: str = ""
+    a_mem: str = DRAM
+    b_mem: str = DRAM
+    out_mem: str = DRAM
+    transpose_a: bool = False
+    """A is stored as [K, M]."""
+    transpose_b: bool = False
+    bias: str | bool = ""
+    """The bias's dtype, or empty for none."""
+    activation: str = ""
+    fidelity: str = ""
+    fp32_dest_acc: bool | None = None
+    packer_l1_acc: bool | None = None
+    dst_full_sync: bool = False
+    math_approx: bool = False
+    core_grid: str = ""
+    """Such as 8x4: the cores that the pick is confined to."""
+
+    def __post_init__(self) -> None:
+        check_sizes(M=self.M, K=self.K, N=self.N, batch_a=self.batch_a, batch_b=self.batch_b)
+        a_dtype = dtype_named(self.a_dtype)
+        b_dtype, out_dtype = dtype_named(self.b_dtype or a_dtype), dtype_named(self.out_dtype or a_dtype)
+        fp32_out = out_dtype == "FLOAT32"
+        vars(self).update(
+            a_dtype=a_dtype,
+            b_dtype=b_dtype,
+            out_dtype=out_dtype,
+            a_mem=str(memory_named(self.a_mem)),
+            b_mem=str(memory_named(self.b_mem)),
+            out_mem=str(memory_named(self.out_mem)),
+            bias="BFLOAT16" if self.bias is True else dtype_named(self.bias) if self.bias else "",
+            activation=_one_of("activation", self.activation, ACTIVATIONS),
+            fidelity=_one_of("fidelity", self.fidelity, FIDELITIES) or _plain_fidelity(a_dtype, b_dtype),
+            fp32_dest_acc=fp32_out if self.fp32_dest_acc is None else self.fp32_dest_acc,
+            packer_l1_acc=not fp32_out if self.packer_l1_acc is None else self.packer_l1_acc,
+        )
+        if self.batch_a != self.batch_b and min(self.batch_a, self.batch_b) > 1:
+            raise InputError(
+                f"batch_a is {self.batch_a} and batch_b is {self.batch_b}; make them equal, or one of them 1"
+            )
+        if self.core_grid and not re.fullmatch(r"[1-9]\d*x[1-9]\d*", self.core_grid):
+            raise InputError(f"core_grid is {self.core_grid!r}; write columns by rows, like 8x4")
+        largest = max(
+            self.batch_a * self.Mt * self.Kt * TILE_BYTES[a_dtype],
+            self.batch_b * self.Kt * self.Nt * TILE_BYTES[b_dtype],
+            self.rows * self.Nt * TILE_BYTES[out_dtype],
+        )
+        if largest > MAX_TENSOR_BYTES:
+            raise InputError(f"{self} has a tensor of {largest >> 30:,} GiB, which no chip holds; use smaller sizes")
+
+    def __str__(self) -> str:
+        a, b = (f"{batch}x" * (batch > 1) for batch in (self.batch_a, self.batch_b))
+        words = [f"[{a}{self.M}x{self.K}] x [{b}{self.K}x{self.N}]", f"{self.a_dtype}*{self.b_dtype}", self.fidelity]
+        words += [f"{name}={value}" for name in ("a_mem", "b_mem", "out_mem") if (value := getattr(self, name)) != DRAM]
+        words += [name for name in ("transpose_a", "transpose_b", "bias") if getattr(self, name)]
+        return " ".join([*words, self.activation]).strip()
+
+    @property
+    def Mt(self) -> int:
+        return tiles(self.M)
+
+    @property
+    def Kt(self) -> int:
+        return tiles(self.K)
+
+    @property
+    def Nt(self) -> int:
+        return tiles(self.N)
+
+    @property
+    def batch(self) -> int:
+        return max(self.batch_a, self.batch_b)
+
+    @property
+    def rows(self) -> int:
+        """The output's height in tiles, over all batches."""
+        return self.batch * self.Mt
+
+    @property
+    def a(self) -> Memory:
+        return memory_named(self.a_mem)
+
+    @property
+    def b(self) -> Memory:
+        return memory_named(self.b_mem)
+
+    @property
+    def out(self) -> Memory:
+        return memory_named(self.out_mem)
+
+    @property
+    def a_tiles(self) -> tuple[int, int]:
+        """A's height and width as stored."""
+        return (self.batch_a * self.Kt, self.Mt) if self.transpose_a else (self.batch_a * self.Mt, self.Kt)
+
+    @property
+    def b_tiles(self) -> tuple[int, int]:
+        return (self.batch_b * self.Nt, self.Kt) if self.transpose_b else (self.batch_b * self.Kt, self.Nt)
+
+    @property
+    def tile_bytes(self) -> tuple[int, int, int, int]:
+        """Of A, B, the output and the bias."""
+        bias = TILE_BYTES.get(str(self.bias), 0)
+        return TILE_BYTES[self.a_dtype], TILE_BYTES[self.b_dtype], TILE_BYTES[self.out_dtype], bias
+
+    @property
+    def phases(self) -> int:
+        """Passes of the matrix unit for one tile product."""
+        return FIDELITIES.index(self.fidelity) + 1
+
+    @property
+    def dest_tiles(self) -> int:
+        """The largest subblock. Full sync would hold twice as many, but the matmul factories ignore that flag."""
+        return 4 if self.fp32_dest_acc else 8
+
+    def grid(self, chip: Chip) -> tuple[int, int]:
+        """The cores that a candidate may use."""
+        if not self.core_grid:
+            return chip.grid_x, chip.grid_y
+        x, y = map(int, self.core_grid.split("x"))
+        return min(x, chip.grid_x), min(y, chip.grid_y)
+
+
+@lru_cache(maxsize=256)
+def _one_of(what: str, name: str, known: tuple[str, ...]) -> str:
+    spellings = {each.lower(): each for each in known} | {"": "", "none": ""}
+    if name.strip().lower() not in spellings:
+        raise unknown(what, name, known)
+    return spellings[name.strip().lower()]
+
+
+def _plain_fidelity(a_dtype: str, b_dtype: str) -> str:
+    if a_dtype == b_dtype == "FLOAT32":
+        return "HiFi4"
+    return "LoFi" if a_dtype.endswith("_B") and b_dtype.endswith("_B") else "HiFi2"

@@ -1,0 +1,66 @@
+"""One problem on an open device: check its configs, then time them."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from mmtune.errors import first_line
+from mmtune.ops import Config, Op
+from mmtune.ops.base import to_json
+from mmtune.ops.chip import CPU, chip_of
+from mmtune.runtime import gate
+from mmtune.runtime.timers import TIMERS
+
+_SEED = 1
+
+
+class Bench:
+    def __init__(self, op: Op[Any], problem: Any, device: Any, with_values: bool) -> None:
+        """Without values, as on a mock board, a config is only checked for being accepted."""
+        self.op, self.problem, self.device, self.with_values = op, problem, device, with_values
+        self._calls: dict[str, Callable[[], Any]] = {}
+        self._baseline: gate.Errors | str = self._run_baseline() if with_values else ""
+        self.operands = op.operands(problem, device, _SEED if with_values else None)
+
+    def _run_baseline(self) -> gate.Errors | str:
+        """Its errors, or why there are none. It also leaves the reference, for the same values."""
+        found = self.op.baseline(self.problem, CPU if self.op.on_host else chip_of(self.device))
+        if found is None:
+            return "no baseline config is valid"
+        problem, config = found
+        try:
+            operands = self.op.operands(problem, self.device, _SEED)
+            self._reference = self.op.reference(problem, *map(gate.to_host, operands))
+            result = gate.to_host(self.op.launcher(problem, config, self.device)(*operands))
+        except RuntimeError as error:
+            return f"the baseline did not run: {first_line(error)}"
+        errors = gate.errors(result, self._reference)
+        return errors if errors.l2 <= gate.MAX_BASELINE_ERROR else f"the baseline is itself wrong: {errors}"
+
+    def _call(self, config: Config) -> Callable[[], Any]:
+        if (key := to_json(config)) not in self._calls:
+            self._calls[key] = partial(self.op.launcher(self.problem, config, self.device), *self.operands)
+        return self._calls[key]
+
+    def check(self, config: Config) -> tuple[str, str]:
+        """A status, and its cause."""
+        if self.with_values and isinstance(self._baseline, str):
+            return "refused", self._baseline  # not "wrong", which would deny a config that may be fine
+        try:
+            if not self.with_values:
+                self._call(config)()
+                return "ok", ""
+            call = self._call(config)
+            result, canary_lives = (gate.to_host(call()), True) if self.op.on_host else gate.guarded(self.device, call)
+        except (RuntimeError, TypeError, ValueError) as error:
+            return "refused", first_line(error)
+        assert isinstance(self._baseline, gate.Errors)
+        errors = gate.errors(result, self._reference)
+        if not canary_lives:
+            return "wrong", "it wrote past the end of its output"
+        return (
+            ("ok", "") if errors.within(self._baseline) else ("wrong", f"{errors}; the baseline has {self._baseline}")
+        )
+
+    def time(self, config: Config, timer: str, samples: int) -> list[float]:
+        return TIMERS[timer].run(self.device, self._call(config), samples)

@@ -1,0 +1,64 @@
+"""A decision: what will run, and what that rests on."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from mmtune import ops
+from mmtune.ops import Chip, Config
+
+Basis = Literal["measured", "predicted", "default"]
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    predicted_ns: float
+    """Modelled."""
+
+
+@dataclass(frozen=True)
+class Decision:
+    tuned_op: str
+    problem: Any
+    chip: Chip
+    config: Config
+    basis: Basis
+    reason: str
+    predicted_ns: float
+    """The modelled device time of all the steps, whatever the basis."""
+    steps: tuple[Step, ...] = ()
+    extrapolating: bool = False
+    """No timed problem is near this one, so the pick leans on the cost model alone."""
+    bottleneck: str = ""
+    runners_up: tuple[tuple[Config, float], ...] = ()
+    """Configs and their modelled times in ns."""
+    measurement: dict[str, Any] = field(default_factory=dict)
+    """For a measured pick: time_ns, noise, timed, space_size and ties."""
+
+    @property
+    def op(self) -> str:
+        """The ttnn function that runs the config."""
+        return ops.get(self.tuned_op).function(self.config)
+
+    @property
+    def family(self) -> str:
+        return str(self.config.get("family", self.tuned_op))
+
+    @property
+    def code(self) -> str:
+        """ttnn code to paste."""
+        return ops.get(self.tuned_op).code(self.problem, self.chip, self.config)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "problem": vars(self.problem),
+            "chip": vars(self.chip),
+            **{name: getattr(self, name) for name in ("op", "family", "config", "basis", "reason", "predicted_ns")},
+            "predicted_is": "modelled",
+            "measurement": self.measurement or None,
+            "extrapolating": self.extrapolating,
+            "bottleneck": self.bottleneck,
+            "steps": [vars(step) for step in self.steps],
+            "runners_up": [{"config": config, "predicted_ns": time_ns} for config, time_ns in self.runners_up],
+            "code": self.code,
+        }

@@ -1,0 +1,193 @@
+"""The product of two device tensors as each chip holds them, with one remembered pick for each signature."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import ttnn
+
+from mmtune import ops
+from mmtune.errors import InputError, NoConfigError, first_line
+from mmtune.ops.chip import chip_of, free_l1_bytes
+from mmtune.ops.matmul import Problem, launch
+from mmtune.ops.tensors import DRAM, TILE, Memory
+from mmtune.runtime import selector, settings
+from mmtune.runtime.decision import Decision
+
+MAX_SIGNATURES = 4096
+
+
+class Options(NamedTuple):
+    """A call's keywords, as the caller gave them."""
+
+    transpose_a: bool = False
+    transpose_b: bool = False
+    activation: str | None = None
+    dtype: Any = None
+    memory_config: Any = None
+    compute_kernel_config: Any = None
+    core_grid: Any = None
+
+    def key(self) -> tuple[Any, ...]:
+        compute, grid = self[5:]
+        if compute is None and grid is None:
+            return self
+        # Both are mutable and hash by identity.
+        return (*self[:5], compute and _compute_fields(compute), grid and grid_size(grid))
+
+
+@dataclass
+class Pick:
+    specs: tuple[Any, Any, Any]
+    decision: Decision
+    run: Callable[..., Any]
+    fits: set[int] = field(default_factory=set)
+    """Amounts of free L1 at which it has run."""
+
+
+_picks: dict[tuple[Any, ...], list[Pick]] = {}
+
+
+def product(a: Any, b: Any, bias: Any, options: Options) -> Any:
+    """Operands are tiled and on one device; B's batch dims are A's, or one side's are all 1."""
+    device = a.device()
+    pick, free = _find(a, b, bias, options), free_l1_bytes(device)
+    if pick is not None and free in pick.fits:
+        return pick.run(a, b, bias)
+    pick = pick_for(a, b, bias, options)
+    try:
+        result = pick.run(a, b, bias)
+    except RuntimeError as error:
+        result = _after_failure(pick, error, a, b, bias, options)
+    if len(pick.fits) > 256:
+        pick.fits.clear()
+    pick.fits.add(free)
+    return result
+
+
+def pick_for(a: Any, b: Any, bias: Any, options: Options) -> Pick:
+    """The signature's pick, made anew only if there is none or it no longer fits the free L1."""
+    chip, op = chip_of(a.device()), ops.get("matmul")
+    pick = _find(a, b, bias, options)
+    if pick is not None and (
+        not _is_tuned(a, b) or not op.broken_rules(pick.decision.problem, chip, pick.decision.config)
+    ):
+        return pick
+    problem = problem_of(a, b, bias, options)
+    if _is_tuned(a, b):
+        decision = selector.decide(op, problem, chip)
+    else:
+        reason = "only 32x32 tiles are tuned"
+        decision = Decision(op.name, problem, chip, {"family": "default"}, "default", reason, float("nan"))
+    new = Pick((a.spec, b.spec, None if bias is None else bias.spec), decision, _launcher(decision, options))
+    if len(_picks) >= MAX_SIGNATURES:
+        _picks.pop(next(iter(_picks)), None)
+    key = _key(a, b, options)
+    _picks[key] = [new, *(other for other in _picks.get(key, ()) if other is not pick)]
+    return new
+
+
+def forget() -> None:
+    _picks.clear()
+
+
+def _key(a: Any, b: Any, options: Options) -> tuple[Any, ...]:
+    """Cheap, and not unique: ttnn's shapes hash by identity, and copying them out costs more than comparing specs."""
+    return a.device().id(), a.logical_volume(), b.logical_volume(), options.key()
+
+
+def _find(a: Any, b: Any, bias: Any, options: Options) -> Pick | None:
+    for pick in _picks.get(_key(a, b, options), ()):
+        a_spec, b_spec, bias_spec = pick.specs
+        same_bias = bias is bias_spec if bias is None or bias_spec is None else bias.spec == bias_spec
+        if same_bias and a.spec == a_spec and b.spec == b_spec:
+            return pick
+    return None
+
+
+def _launcher(decision: Decision, options: Options) -> Callable[..., Any]:
+    given = options.compute_kernel_config
+    compute = given and ttnn.WormholeComputeKernelConfig(**dict(zip(_COMPUTE, _compute_fields(given), strict=True)))
+    return launch.launcher(decision.problem, decision.chip, decision.config, compute, options.memory_config)
+
+
+def _after_failure(pick: Pick, error: RuntimeError, a: Any, b: Any, bias: Any, options: Options) -> Any:
+    """ttnn refused what the rules allow, as a release that they don't know may. Run the default instead."""
+    failed, cause = pick.decision, f"ttnn refused the {pick.decision.family} pick: {first_line(error)}"
+    if "Out of Memory" in cause or not _is_tuned(a, b):
+        raise error  # the tensors' fault, which no other config would mend
+    settings.fallback(cause)
+    op, chip = ops.get(failed.tuned_op), replace(failed.chip, l1_bytes=free_l1_bytes(a.device()))
+    try:
+        decision = selector.decide(op, failed.problem, chip, exclude=[failed.config], keep_default=cause)
+    except NoConfigError:
+        raise error from None
+    run = _launcher(decision, options)
+    result = run(a, b, bias)
+    pick.decision, pick.run = decision, run
+    return result
+
+
+_COMPUTE = (
+    "math_fidelity",
+    "math_approx_mode",
+    "fp32_dest_acc_en",
+    "packer_l1_acc",
+    "dst_full_sync_en",
+    "throttle_level",
+)
+
+
+def _compute_fields(c: Any) -> tuple[Any, ...]:
+    return (
+        c.math_fidelity,
+        c.math_approx_mode,
+        c.fp32_dest_acc_en,
+        c.packer_l1_acc,
+        c.dst_full_sync_en,
+        c.throttle_level,
+    )
+
+
+def grid_size(grid: Any) -> tuple[int, int]:
+    x, y = (grid.x, grid.y) if hasattr(grid, "x") else grid
+    return x, y
+
+
+def _is_tuned(a: Any, b: Any) -> bool:
+    return all(tuple(t.tile.tile_shape) == (TILE, TILE) and not t.tile.transpose_of_faces for t in (a, b))
+
+
+def problem_of(a: Any, b: Any, bias: Any, options: Options) -> Problem:
+    *a_batch, M, K = a.shape
+    *b_batch, _, N = b.shape
+    M, K = (K, M) if options.transpose_a else (M, K)
+    N = b.shape[-2] if options.transpose_b else N
+    compute = options.compute_kernel_config
+    if compute is None:
+        plain = ttnn.MatmulParams()
+        plain.output_dtype = options.dtype or a.dtype
+        compute = ttnn.create_matmul_attributes(a, b, plain, []).compute_kernel_config
+    if compute.math_fidelity.name == "Invalid":
+        raise InputError("compute_kernel_config has no math_fidelity; give it one, such as ttnn.MathFidelity.HiFi2")
+    return Problem(
+        M,
+        K,
+        N,
+        math.prod(a_batch),
+        math.prod(b_batch),
+        *(dtype.name for dtype in (a.dtype, b.dtype, options.dtype or a.dtype)),
+        *(str(Memory.from_ttnn(config)) for config in (a.memory_config(), b.memory_config())),
+        DRAM if options.memory_config is None else str(Memory.from_ttnn(options.memory_config)),
+        options.transpose_a,
+        options.transpose_b,
+        bias="" if bias is None else bias.dtype.name,
+        activation=options.activation or "",
+        fidelity=compute.math_fidelity.name,
+        fp32_dest_acc=compute.fp32_dest_acc_en,
+        packer_l1_acc=compute.packer_l1_acc,
+        dst_full_sync=compute.dst_full_sync_en,
+        math_approx=compute.math_approx_mode,
+        core_grid="{}x{}".format(*grid_size(options.core_grid)) if options.core_grid else "",
+    )

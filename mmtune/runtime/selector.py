@@ -1,0 +1,108 @@
+"""Choose a config: enumerate, filter, estimate, rank, and prefer a measurement."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mmtune.errors import NoConfigError
+from mmtune.ops import Chip, Config, Op, Table
+from mmtune.ops.base import to_json
+from mmtune.runtime import ranker, settings
+from mmtune.runtime.artifact import Artifact, entry_key
+from mmtune.runtime.decision import Basis, Decision, Step
+
+RUNNERS_UP = 3
+
+
+def decide(
+    op: Op[Any],
+    problem: Any,
+    chip: Chip,
+    artifact: Artifact | None = None,
+    *,
+    measured: dict[str, Any] | None = None,
+    exclude: Sequence[Config] = (),
+    keep_default: str = "",
+    among: Table | None = None,
+) -> Decision:
+    """`measured` is a winner to prefer to the artifact's; `keep_default` is a reason to leave the choice to ttnn."""
+    artifact = artifact or settings.artifact_for(op.name, chip.arch)
+    if settings.mode() == "off":
+        keep_default = "MMTUNE_MODE is off"
+    elif artifact is None and not measured:
+        keep_default = f"there is no {op.name} artifact for {chip.arch}"
+        settings.fallback(f"{keep_default}; sweep, train and export one, and name it in MMTUNE_ARTIFACT")
+    artifact = artifact or ranker.untrained(op, chip.arch)
+    key = entry_key(chip.key, to_json(problem)) if artifact.winners or artifact.denied else ""
+    exclude = [*exclude, *artifact.denied.get(key, ())]
+    if not is_stale(op, artifact) and op.fingerprint() == artifact.winners.get(key, {}).get("fingerprint"):
+        measured = measured or artifact.winners[key]
+
+    candidates = allowed(op, problem, chip, op.contenders(problem, chip), exclude) if among is None else among
+    if not len(candidates):
+        candidates = allowed(op, problem, chip, op.candidates(problem, chip), exclude)
+    if not len(candidates):
+        raise NoConfigError(f"no config for {problem} is valid with {chip.l1_bytes:,} bytes of L1 free; free some L1")
+    ranking = ranker.rank(op, artifact, problem, chip, candidates, whole=False)
+    leaders = [(op.decode(ranking.candidates.row(i)), i) for i in range(min(RUNNERS_UP + 1, len(ranking.time_ns)))]
+    defaults = np.flatnonzero(getattr(ranking.candidates, "is_default", 0))
+
+    basis: Basis
+    chosen, index, measurement = ranking, 0, {}
+    if keep_default and len(defaults):
+        basis, reason, index = "default", keep_default, defaults[0]
+    elif measured and len(winner := allowed(op, problem, chip, op.table(problem, chip, [measured["config"]]), exclude)):
+        chosen = ranker.rank(op, artifact, problem, chip, winner)
+        measurement = {k: v for k, v in measured.items() if k not in ("config", "fingerprint")}
+        basis, reason = "measured", _measured_reason(measurement)
+    elif len(defaults) and defaults[0] == 0:
+        basis, reason = "default", f"nothing is predicted to beat ttnn's own choice by {ranker.DEFAULT_MARGIN:.0%}"
+    else:
+        basis, reason = "predicted", "the ranker's first choice"
+        reason += f"; {keep_default}, but ttnn's own choice breaks a rule" if keep_default else ""
+
+    config, time_ns = op.decode(chosen.candidates.row(index)), float(chosen.time_ns[index])
+    terms = {name: value for name, value in chosen.terms.row(index).items() if not name.endswith("_ns")}
+    return Decision(
+        op.name,
+        problem,
+        chip,
+        config,
+        basis,
+        reason,
+        time_ns,
+        steps=(Step(op.function(config), time_ns),),
+        extrapolating=basis != "measured"
+        and (ranking.distance > ranker.NEAR or not artifact.provenance.get("measured_rows")),
+        bottleneck=max(terms, key=terms.__getitem__, default=""),
+        runners_up=tuple((other, float(ranking.time_ns[i])) for other, i in leaders if other != config)[:RUNNERS_UP],
+        measurement=measurement,
+    )
+
+
+def allowed(op: Op[Any], problem: Any, chip: Chip, candidates: Table, exclude: Sequence[Config] = ()) -> Table:
+    """The candidates that pass the rules, less those that are excluded."""
+    mask = op.valid(problem, chip, candidates)
+    for config in exclude:
+        # A program that failed as an explicit config would fail as the default too.
+        row = dict(zip(op.params, op.encode(problem, chip, config), strict=True))
+        names = [name for name in op.params if name != "is_default"] or op.params
+        mask &= ~np.all([getattr(candidates, name) == row[name] for name in names], axis=0)
+    return candidates.take(np.flatnonzero(mask))
+
+
+def is_stale(op: Op[Any], artifact: Artifact) -> bool:
+    """Whether the artifact was made for another build than the installed one. Warns once if so."""
+    installed = op.fingerprint()
+    if stale := bool(artifact.fingerprint and installed and installed != artifact.fingerprint):
+        settings.warn_once(
+            f"the {op.name} artifact was made for {artifact.fingerprint}, and {installed} is installed, so its "
+            "measured picks now count as predictions; `mmtune doctor` says what to run"
+        )
+    return stale
+
+
+def _measured_reason(m: dict[str, Any]) -> str:
+    ties = f", tied with {m['ties']}" if m["ties"] else ""
+    return f"the fastest of {m['timed']} timed out of {m['space_size']:,}{ties}, with {m['noise']:.1%} noise"

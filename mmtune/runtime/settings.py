@@ -1,0 +1,70 @@
+"""The environment variables, which artifact to use, and how a fallback is made visible."""
+
+import os
+import warnings
+from functools import cache, lru_cache
+from pathlib import Path
+
+from mmtune.errors import FallbackError, FallbackWarning, InputError, unknown
+from mmtune.runtime.artifact import MODEL_FILE, Artifact, load
+
+MODES = ("predict", "tune", "off")
+_warned: set[str] = set()
+
+
+def mode() -> str:
+    name = os.environ.get("MMTUNE_MODE", "").strip().lower() or "predict"
+    if name not in MODES:
+        raise unknown("MMTUNE_MODE", name, MODES)
+    return name
+
+
+def record_path() -> Path | None:
+    return Path(name).absolute() if (name := os.environ.get("MMTUNE_RECORD")) else None
+
+
+def warn_once(message: str, category: type[Warning] = UserWarning) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(f"mmtune: {message}", category, stacklevel=2)
+
+
+def fallback(cause: str) -> None:
+    """Say that something other than a pick is about to run. Under MMTUNE_STRICT=1 it doesn't."""
+    if os.environ.get("MMTUNE_STRICT", "").strip().lower() not in ("", "0", "false", "no", "off"):
+        raise FallbackError(f"{cause} (MMTUNE_STRICT is set, so there is no fallback)")
+    warn_once(f"falling back: {cause}", FallbackWarning)
+
+
+@cache
+def _shipped_folder() -> Path:
+    package = Path(__file__).parents[1]
+    return package / "artifacts" if (package / "artifacts").is_dir() else package.parent / "artifacts"
+
+
+def shipped_path(op: str, arch: str) -> Path:
+    return _shipped_folder() / f"{op}-{arch}.mmtune"
+
+
+@lru_cache(maxsize=32)
+def _loaded(path: Path, stamp: object) -> Artifact:
+    return load(path)
+
+
+def _current(path: Path) -> Artifact:
+    path = path / MODEL_FILE if path.is_dir() else path
+    stat = path.stat() if path.is_file() else None
+    return _loaded(path, stat and (stat.st_ino, stat.st_mtime_ns, stat.st_size))
+
+
+def artifact_for(op: str, arch: str, path: Path | None = None) -> Artifact | None:
+    """The one at `path`, else one of those in MMTUNE_ARTIFACT (separated as in PATH), else the one that ships."""
+    if path is not None and (found := _current(path)).op != op:
+        raise InputError(f"{path} is an artifact for {found.op}, not {op}; name one that was trained on {op}")
+    paths = [path] if path else [Path(name) for name in os.environ.get("MMTUNE_ARTIFACT", "").split(os.pathsep) if name]
+    if named := [artifact for artifact in map(_current, paths) if artifact.op == op]:
+        found = next((artifact for artifact in named if arch in artifact.constants), named[0])
+        found.require(arch)
+        return found
+    shipped = shipped_path(op, arch)
+    return _current(shipped) if shipped.exists() else None

@@ -1,0 +1,1 @@
+"""Gathering measurements: specs, sweeps, the Parquet store and importers."""

@@ -1,0 +1,91 @@
+"""Score the configs in a measurement table. Its times, if it has any, are never read."""
+
+import csv
+import io
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mmtune import ops
+from mmtune.errors import InputError
+from mmtune.ops import Op
+from mmtune.runtime import ranker, settings
+from mmtune.sweep import sheet, tables
+
+COLUMNS = ("predicted_ns", "rank", "space_rank", "space_size")
+
+
+@dataclass
+class Score:
+    predicted_ns: float
+    order: tuple[bool, float, float]
+    """Hazards go last, however fast."""
+    space_rank: int | None
+    space_size: int
+
+
+def predict(path: Path, artifact: Path | None) -> tuple[str, Counter[str]]:
+    """The table as CSV with the scores added, and how many rows could not be scored for each reason."""
+    table = sheet.read(path, tables.LANDMARKS)
+    tables.require_columns(table)
+    if not table.rows:
+        raise InputError(f"{path} has a header and no rows; add the configs to score")
+    problems: dict[tuple[Any, ...], dict[int, tables.Case]] = {}
+    contests: dict[object, list[int]] = {}
+    unscored: Counter[str] = Counter()
+    for index, row in enumerate(table.rows):
+        try:
+            case = tables.case_of(row)
+            ops.get(case.op).encode(case.problem, case.chip, case.config)
+        except InputError as error:
+            unscored[f"where {str(error).split(';')[0]}"] += 1
+            continue
+        problems.setdefault((case.op, case.problem, case.chip), {})[index] = case
+        contests.setdefault(row.text("problem_id") or (case.problem, case.chip), []).append(index)
+
+    scores: dict[int, Score] = {}
+    for (name, _, _), cases in problems.items():
+        scores.update(zip(cases, _scores(ops.get(name), list(cases.values()), artifact), strict=True))
+    ranks = {i: n for rows in contests.values() for n, i in enumerate(sorted(rows, key=lambda i: scores[i].order), 1)}
+
+    kept = [i for i, name in enumerate(table.header) if sheet.column_name(name) not in COLUMNS]
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow([*(_inert(table.header[i]) for i in kept), *COLUMNS])
+    for index, row in enumerate(table.rows):
+        s = scores.get(index)
+        added = [round(s.predicted_ns, 1), ranks[index], s.space_rank, s.space_size] if s else [None] * len(COLUMNS)
+        writer.writerow([*(_inert(row.cells[i]) if i < len(row.cells) else "" for i in kept), *added])
+    return text.getvalue(), unscored
+
+
+def _inert(cell: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    try:
+        float(cell)
+    except ValueError:
+        return f"'{cell}" if cell.lstrip()[:1] in ("=", "+", "-", "@") and len(cell) > 1 else cell
+    return cell
+
+
+def _scores(op: Op[Any], cases: list[tables.Case], artifact_path: Path | None) -> list[Score]:
+    problem, chip = cases[0].problem, cases[0].chip
+    artifact = settings.artifact_for(op.name, chip.arch, artifact_path) or ranker.untrained(op, chip.arch)
+    given = op.table(problem, chip, [case.config for case in cases])
+    x = op.work(ops.Table(**op.facts(problem, chip)) | given)
+    terms = ranker.estimate(op, artifact, chip.arch, x)
+    time_ns = ranker.corrected(op, artifact, x, terms, ranker.distance(artifact, chip.arch, op.position(problem)))
+    unsafe, preference = ~op.valid(problem, chip, given, kind="hazard"), ranker.preference(given, time_ns)
+
+    space = op.space(problem, chip)
+    in_order = ranker.rank(op, artifact, problem, chip, space).candidates if len(space) else space
+    scores = []
+    for i, case in enumerate(cases):
+        row = op.identity(problem, chip, case.config)
+        same = np.flatnonzero(np.all([getattr(in_order, name) == value for name, value in row.items()], axis=0))
+        order = bool(unsafe[i]), float(preference[i]), float(terms.time_ns[i])
+        scores.append(Score(float(time_ns[i]), order, int(same[0]) + 1 if len(same) else None, len(space)))
+    return scores

@@ -1,0 +1,152 @@
+"""The matmuls in a Tracy `ops_perf_results` report."""
+
+import math
+import re
+import statistics
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from mmtune import ops
+from mmtune.errors import InputError
+from mmtune.ops import Chip, Config
+from mmtune.ops.base import to_json
+from mmtune.ops.chip import CLOCK_GHZ
+from mmtune.sweep.sheet import Row, Sheet
+from mmtune.sweep.tables import Case, chip_named
+
+LANDMARKS = ("OP CODE",)
+_DURATION = "DEVICE KERNEL DURATION [ns]"
+_OP_CODE = re.compile(r"(.*::)?(minimal)?matmul(op|deviceoperation)?", re.IGNORECASE)
+_FAMILIES = {"Reuse": "reuse", "ReuseMultiCast": "2d", "ReuseMultiCastDRAMSharded": "dram_sharded", "": "multicore"}
+_GRIDS = {20: (5, 4), 56: (8, 7), 64: (8, 8), 72: (8, 9), 110: (11, 10), 120: (12, 10), 130: (13, 10), 140: (14, 10)}
+_SIZES = (
+    *("in0_block_w", "per_core_M", "per_core_N", "out_block_h", "out_block_w", "out_subblock_h", "out_subblock_w"),
+    *("M_block_size", "K_block_size", "N_block_size", "subblock_h", "subblock_w", "num_workers_per_dram_bank"),
+)
+
+
+@dataclass
+class Calls:
+    """The calls of one config on one problem, on one device."""
+
+    case: Case
+    device: str
+    samples_ns: list[float] = field(default_factory=list)
+
+
+def matmuls(sheet: Sheet) -> tuple[list[Calls], Counter[str]]:
+    """The report's matmuls, and how many rows were skipped for each reason."""
+    sheet.require("ATTRIBUTES", _DURATION, "INPUT_0_DATATYPE", "INPUT_1_DATATYPE")
+    found: dict[tuple[str, ...], Calls] = {}
+    skipped: Counter[str] = Counter()
+    for row in sheet.rows:
+        if not _OP_CODE.fullmatch(row.text("OP CODE")):
+            skipped["not a matmul"] += 1
+            continue
+        try:
+            time_ns = row.number(_DURATION)
+        except InputError as error:
+            raise InputError(f"{sheet.path}, line {row.line}: {error}") from None
+        try:
+            if not time_ns or time_ns < 0:
+                raise InputError("no device time")
+            case, device = (
+                _case(row, row.text("DEVICE ARCH") or _arch_by_clock(sheet)),
+                str(row.whole("DEVICE ID") or 0),
+            )
+        except InputError as error:
+            skipped[str(error).split(";")[0]] += 1
+            continue
+        key = (device, to_json(case.problem), to_json(case.config))
+        found.setdefault(key, Calls(case, device)).samples_ns.append(time_ns)
+    return list(found.values()), skipped
+
+
+def _arch_by_clock(sheet: Sheet) -> str:
+    """Older reports don't name the chip, but they give durations in both cycles and ns."""
+    columns = ("DEVICE FW START CYCLE", "DEVICE FW END CYCLE", "DEVICE FW DURATION [ns]")
+    spans = [[row.number(name) or 0 for name in columns] for row in sheet.rows[:200]]
+    ghz = statistics.median([(end - start) / ns for start, end, ns in spans if ns] or [0])
+    for arch, clock in CLOCK_GHZ.items():
+        if abs(ghz / clock - 1) < 0.1:
+            return arch
+    raise InputError("the chip is not named, and its clock is not that of a known one; add a DEVICE ARCH column")
+
+
+def _case(row: Row, arch: str) -> Case:
+    attributes = dict(re.findall(r"'(\w+)': '([^']*)'", row.text("ATTRIBUTES")))
+    if "compute_kernel_config" not in attributes:
+        raise InputError("no attributes")
+    if attributes.get("global_cb", "std::nullopt") != "std::nullopt":
+        raise InputError("uses the prefetcher")
+    compute, (a_batch, *a), (b_batch, *b) = attributes["compute_kernel_config"], _shape(row, 0), _shape(row, 1)
+    transpose_a, transpose_b = (attributes.get(f"transpose_{side}", "").lower() in ("true", "1") for side in "ab")
+    (M, K), N = a[:: -1 if transpose_a else 1], b[0 if transpose_b else 1]
+    activation = re.search(r"op_type=(?:UnaryOpType::)?(\w+)", " ".join(attributes.values()))
+    fidelity = re.search(r"math_fidelity=(?:MathFidelity::)?(\w+)", compute)
+    problem = ops.get("matmul").Problem(
+        *(M, K, N, a_batch, b_batch),
+        *(row.text(f"{tensor}_DATATYPE") for tensor in ("INPUT_0", "INPUT_1", "OUTPUT_0")),
+        *(re.sub(r"(?i)^DEV_\d+_", "", row.text(f"{tensor}_MEMORY")) for tensor in ("INPUT_0", "INPUT_1", "OUTPUT_0")),
+        transpose_a=transpose_a,
+        transpose_b=transpose_b,
+        bias=row.text("INPUT_2_DATATYPE"),
+        activation=activation[1] if activation else "",
+        fidelity=fidelity[1] if fidelity else row.text("MATH FIDELITY"),
+        fp32_dest_acc=_flag(compute, "fp32_dest_acc_en"),
+        packer_l1_acc=_flag(compute, "packer_l1_acc"),
+        dst_full_sync=bool(_flag(compute, "dst_full_sync_en")),
+        math_approx=bool(_flag(compute, "math_approx_mode")),
+    )
+    config = _config(attributes, minimal="minimal" in row.text("OP CODE").lower())
+    return Case("matmul", problem, _chip(row, arch), config)
+
+
+def _chip(row: Row, arch: str) -> Chip:
+    return chip_named(arch, "", _GRIDS.get(row.whole("AVAILABLE WORKER CORE COUNT") or 0, (None, None)))
+
+
+def _shape(row: Row, operand: int) -> tuple[int, int, int]:
+    """Batch, height and width. Newer reports write `padded[logical]`."""
+    sizes = []
+    for axis in "WZYX":
+        text = row.text(f"INPUT_{operand}_{axis}_PAD[LOGICAL]") or row.text(f"INPUT_{operand}_{axis}")
+        if not (match := re.fullmatch(r"(?:\d+\s*\[)?(\d+)(?:\]|\.0+)?", text)):
+            raise InputError("no shapes")
+        sizes.append(int(match[1]))
+    return math.prod(sizes[:2]), sizes[2], sizes[3]
+
+
+def _flag(text: str, name: str) -> bool | None:
+    match = re.search(rf"\b{name}=(\w+)", text)
+    return match[1].lower() in ("1", "true") if match else None
+
+
+def _grid(text: str) -> list[int] | None:
+    match = re.match(r"\(x=(\d+)[;,] ?y=(\d+)\)|(\d+)-(\d+)", text)
+    return [int(number) for number in match.groups() if number] if match else None
+
+
+def _config(attributes: dict[str, str], minimal: bool) -> Config:
+    text = attributes.get("config" if minimal else "program_config", "std::nullopt")
+    if text == "std::nullopt":
+        grid = _grid(attributes.get("user_core_coord", ""))
+        return (
+            {"family": "default_core_grid", "core_grid": grid} if grid else {"family": "minimal_" * minimal + "default"}
+        )
+    kind = re.match(r"MatmulMultiCore(\w*)ProgramConfig", text)
+    if minimal:
+        family = "minimal"
+    elif kind and kind[1] == "ReuseMultiCast1D" and not _flag(text, "gather_in0"):
+        family = "1d_in0" if _flag(text, "mcast_in0") else "1d_in1"
+    elif kind and kind[1] in _FAMILIES:
+        family = _FAMILIES[kind[1]]
+    else:
+        raise InputError("a program config outside the tuned space")
+    fields: dict[str, Any] = {
+        name: int(value) for name, value in re.findall(r"\b(\w+)=(\d+)\b", text) if name in _SIZES
+    }
+    fields |= {name: _flag(text, name) for name in ("fuse_batch", "transpose_mcast", "mcast_in0")}
+    fields["compute_with_storage_grid_size"] = _grid(text.partition("compute_with_storage_grid_size=")[2])
+    return {"family": family} | {name: value for name, value in fields.items() if value is not None}

@@ -1,0 +1,120 @@
+"""A process gets one board, so tests marked `device` run once for each, chosen with --board."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import mmtune
+from mmtune.ops.chip import stand_in
+from mmtune.ops.device import open_board
+
+ROOT = Path(__file__).parents[1]
+PUBLISHED = ROOT / "sweeps/published/matmul.csv"
+
+os.environ["MMTUNE_STRICT"] = "1"
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--board", default="p150", help="the board of the device tests")
+    parser.addoption("--mesh", help="its mesh shape, such as 2x4")
+    parser.addoption("--fabric", default="line", help="line or ring")
+    parser.addoption("--card", action="store_true", help="open a real --board, and run the tests marked `card`")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        on_sim, on_card = stand_in() == "simulator", config.getoption("--card")
+        marks = {mark.name for mark in item.iter_markers()}
+        if not marks & {"device", "mesh"} and marks & {"sim", "card"}:
+            if not (("sim" in marks and on_sim) or ("card" in marks and on_card)):
+                needs = "the simulator (TT_METAL_SIMULATOR)" if "sim" in marks else "a card (--card)"
+                item.add_marker(pytest.mark.skip(f"needs {needs}"))
+
+
+@pytest.fixture(scope="session")
+def board(request):
+    return request.config.getoption("--board")
+
+
+@pytest.fixture(scope="session")
+def device(request, board):
+    option = request.config.getoption
+    shape = option("--mesh") and tuple(map(int, option("--mesh").split("x")))
+    if stand_in() == "simulator":
+        opened = open_board(board, shape or (1, 1), None)
+    elif option("--card"):
+        opened = open_board(board, shape, option("--fabric"))
+    else:
+        opened = mmtune.mock.open(board, shape, fabric=option("--fabric"))
+    with opened as device:
+        yield device
+
+
+@pytest.fixture
+def ttnn(device):
+    """The real ttnn, with a device open and no picks remembered."""
+    import ttnn
+
+    from mmtune.runtime import local, settings
+
+    local.forget()
+    settings._warned.clear()
+    return ttnn
+
+
+@pytest.fixture
+def shadow(ttnn, device):
+    from shadow import Shadow
+
+    with Shadow(device) as values:
+        yield values
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Run the command in this process. Returns its exit code, stdout and stderr."""
+    from mmtune.cli import main
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["mmtune", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return (stop.value.code or 0, *capsys.readouterr())
+
+    return run
+
+
+def python(code, **environment):
+    """Run code in a new process, and return its stdout."""
+    done = subprocess.run([sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
+@pytest.fixture(scope="session")
+def published(tmp_path_factory):
+    """A folder with the published timings imported."""
+    from mmtune.sweep.importer import import_files
+
+    folder = tmp_path_factory.mktemp("published")
+    import_files([PUBLISHED], folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def model(published, tmp_path_factory):
+    """A folder with a model of the published timings."""
+    from mmtune import ops, store
+    from mmtune.learn import model, train
+
+    folder = tmp_path_factory.mktemp("model")
+    model.train(ops.get("matmul"), store.read([published]), train.Recipe(), folder)
+    return folder

@@ -1,0 +1,91 @@
+"""Real kernels, on Tenstorrent's simulator or a card, against fp32 torch. --board names the chip."""
+
+import os
+import random
+
+import pytest
+import torch
+from problems import MATMUL, call, loaded, one_of_each_family
+
+from mmtune.ops.chip import chip_of, stand_in
+from mmtune.ops.matmul import Problem
+from mmtune.runtime import gate, ranker, settings, timers
+from mmtune.runtime.bench import Bench
+
+pytestmark = [pytest.mark.sim, pytest.mark.card]
+SHARDS = {"a_mem": "l1_width", "b_mem": "dram_width", "out_mem": "l1_width"}
+PROBLEMS = {
+    "ragged": Problem(200, 250, 300, bias=True),
+    "attention": Problem(96, 64, 96, 6, 6, transpose_b=True),
+    "decode": Problem(32, 512, 768, b_dtype="bfp8", bias=True, **SHARDS),
+}
+
+
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_the_best_of_every_family_passes_the_gate(ttnn, device, name):
+    problem = MATMUL.concrete(PROBLEMS[name], chip_of(device))
+    bench, chip = Bench(MATMUL, problem, device, with_values=True), chip_of(device)
+    ranked = ranker.rank(
+        MATMUL, settings.artifact_for("matmul", chip.arch), problem, chip, MATMUL.space(problem, chip)
+    ).candidates
+    kinds = (ranked.family * 2 + ranked.transpose_mcast + 100 * ranked.is_default).tolist()
+    configs = [MATMUL.decode(ranked.row(kinds.index(kind))) for kind in sorted(set(kinds))]
+    assert [(config, bench.check(config)) for config in configs] == [(config, ("ok", "")) for config in configs]
+    assert {"ragged": "minimal", "attention": "reuse", "decode": "dram_sharded"}[name] in {c["family"] for c in configs}
+
+
+def test_picks_agree_with_fp32(ttnn, device):
+    more = [
+        Problem(320, 256, 192, a_mem="l1_block", out_mem="l1_block"),
+        Problem(1024, 64, 96, a_mem="l1_height", out_mem="l1_height"),
+        Problem(96, 64, 96, 1, 3),
+        Problem(100, 200, 50, a_dtype="fp32", transpose_a=True),
+    ]
+    for problem, operands in loaded([*PROBLEMS.values(), *more], device, seed=0):
+        errors = gate.errors(
+            gate.to_host(call(ttnn, problem, operands)), MATMUL.reference(problem, *map(gate.to_host, operands))
+        )
+        print(problem, errors)
+        assert errors.l2 < 0.02, problem
+
+
+def test_the_gate_catches_an_unwritten_output_an_overrun_and_a_wrong_value(ttnn, device, monkeypatch):
+    problem = Problem(64, 64, 64)
+    config = next(one_of_each_family(problem, chip_of(device), random.Random(0)))
+    right = MATMUL.launcher(problem, config, device)
+
+    def unwritten(a, b):
+        return ttnn.allocate_tensor_on_device(a.spec, device)
+
+    def overrun(a, b):
+        ttnn.deallocate(right(a, b))
+        calls.append(1)
+        if len(calls) > 1:  # free the canary's place by hand, as a kernel that ignores bounds would
+            for canary in canaries:
+                ttnn.copy_host_to_device_tensor(
+                    ttnn.from_torch(torch.zeros(tuple(canary.shape)), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT), canary
+                )
+        return right(a, b)
+
+    calls, canaries, to_device = [], [], ttnn.to_device
+    bench = Bench(MATMUL, problem, device, with_values=True)
+    monkeypatch.setattr(ttnn, "to_device", lambda *args: canaries.append(to_device(*args)) or canaries[-1])
+    outcomes = []
+    for number, fault in enumerate((unwritten, overrun, lambda a, b: right(b, a))):
+        monkeypatch.setattr(MATMUL, "launcher", lambda *_, fault=fault: fault)
+        canaries.clear()
+        outcomes.append(bench.check({"fault": number}))
+    assert [status for status, _ in outcomes] == ["wrong"] * 3
+    assert "inf" in outcomes[0][1]
+    assert "past the end" in outcomes[1][1]
+
+
+@pytest.mark.skipif(
+    bool(stand_in() and os.environ.get("TT_METAL_SLOW_DISPATCH_MODE")), reason="traces need fast dispatch"
+)
+def test_the_trace_timer_sees_more_work_take_longer(ttnn, device):
+    times = []
+    for problem, operands in loaded([Problem(32, 32, 32), Problem(32, 4096, 32)], device, seed=0):
+        call(ttnn, problem, operands)
+        times.append(min(timers.trace(device, lambda: call(ttnn, problem, operands), 2)))  # noqa: B023
+    assert 0 < times[0] < times[1]
