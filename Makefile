@@ -4,7 +4,7 @@ MMTUNE := $(BIN)/mmtune
 READY := $(VENV)/.ready
 export PYTHON
 
-.PHONY: setup lock demo test lint bench artifacts audit
+.PHONY: setup lock demo test lint bench artifacts audit retrain card-check test-sim
 
 setup: $(READY)
 
@@ -52,6 +52,17 @@ bench: $(READY)
 
 audit: $(READY)
 	for board in $(CHIPS); do $(MMTUNE) audit sweeps/random.toml --board $$board || exit; done
+
+SPECS ?= $(addprefix sweeps/,llm-decode.toml llm-prefill.toml attention.toml diffusion.toml vision.toml)
+retrain: $(READY)
+	$(MMTUNE) retrain $(SPECS) --work build/retrain --audit-spec sweeps/random.toml \
+		$(if $(BOARD),--board $(BOARD)) $(if $(ARTIFACT),--artifact $(ARTIFACT))
+
+card-check: $(READY)
+	$(BIN)/python scripts/card_check.py $(BOARD)
+
+test-sim: $(READY)
+	$(BIN)/pytest -q -m sim --board $(or $(BOARD),p150)
 
 # DATA: measurement tables, Tracy reports, and folders of sweeps.
 WORK := build/artifacts

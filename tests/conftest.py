@@ -51,7 +51,7 @@ def device(request, board):
     if stand_in() == "simulator":
         opened = open_board(board, shape or (1, 1), None)
     elif option("--card"):
-        opened = open_board(board, shape, option("--fabric"))
+        opened = open_board(board, shape, option("--fabric"), trace_region_size=64 << 20)
     else:
         opened = mmtune.mock.open(board, shape, fabric=option("--fabric"))
     with opened as device:
@@ -118,3 +118,22 @@ def model(published, tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     model.train(ops.get("matmul"), store.read([published]), train.Recipe(), folder)
     return folder
+
+
+@pytest.fixture
+def faulty(monkeypatch, tmp_path):
+    """Registers the op in plugins/, here and in child processes. Returns a function that writes a spec for it."""
+    monkeypatch.syspath_prepend(ROOT / "tests/plugins")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/plugins"))
+
+    def spec(sizes, faults=False):
+        (tmp_path / "spec.toml").write_text(f'op = "faulty"\n[[problems]]\nsize = {sizes}\nfaults = {str(faults).lower()}')
+        return tmp_path / "spec.toml"
+
+    return spec
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Tests neither read nor write the user's cache."""
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))

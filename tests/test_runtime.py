@@ -191,3 +191,35 @@ def test_the_gate_sees_that_a_mock_board_computes_nothing(ttnn, device):
     status, cause = Bench(MATMUL, Problem(64, 64, 64), device, with_values=True).check({"family": "default"})
     assert status != "ok"
     assert gate.errors(torch.tensor([1.0, float("nan")]), torch.ones(2)).l2 == float("inf")
+
+
+def test_recording_gives_a_spec_with_counts_and_adds_to_an_earlier_one(ttnn, device, tmp_path, monkeypatch):
+    from mmtune.runtime import local, record
+    from mmtune.sweep import spec
+
+    monkeypatch.setenv("MMTUNE_RECORD", str(tmp_path / "met.toml"))
+    problems = [MATMUL.concrete(Problem(64, 256, 96, a_mem="l1_width"), chip_of(device)), Problem(32, 64, 64, bias=True)]
+    for _ in range(2):
+        for problem in (problems[0], problems[0], problems[1]):
+            call(ttnn, problem, MATMUL.operands(problem, device, None))
+        record.save()
+        record._unsaved.clear()
+        local.forget()
+    assert spec.load(tmp_path / "met.toml").problems == problems
+    assert [line for line in (tmp_path / "met.toml").read_text().splitlines() if "calls" in line] == ["calls = 4", "calls = 2"]
+    (tmp_path / "met.toml").write_text("# mine")
+    with pytest.raises(ValueError, match="would be lost"):
+        mmtune.matmul(*operands(device, 32, 32, 32))
+    record._unsaved.clear()
+
+
+def test_tune_mode_never_times_a_mock_board_or_during_capture(ttnn, device, monkeypatch):
+    from mmtune.runtime import capture
+
+    monkeypatch.setenv("MMTUNE_MODE", "tune")
+    a, b = operands(device, 1024, 1024, 1024)
+    with pytest.raises(FallbackError, match="mock board"):
+        mmtune.matmul(a, b)
+    monkeypatch.setattr(capture, "is_active", lambda _: True)  # a real capture crashes a mock board
+    mmtune.matmul(a, b)
+    assert mmtune.explain(a, b).basis != "measured"

@@ -89,3 +89,13 @@ def test_the_trace_timer_sees_more_work_take_longer(ttnn, device):
         call(ttnn, problem, operands)
         times.append(min(timers.trace(device, lambda: call(ttnn, problem, operands), 2)))  # noqa: B023
     assert 0 < times[0] < times[1]
+
+
+@pytest.mark.skipif(bool(stand_in()), reason="only a card's times are kept")
+def test_tune_mode_measures_and_its_pick_can_be_captured(ttnn, device, monkeypatch):
+    monkeypatch.setenv("MMTUNE_MODE", "tune")
+    problem = Problem(512, 1024, 1024)
+    operands = MATMUL.operands(problem, device, 0)
+    call(ttnn, problem, operands)
+    assert min(timers.trace(device, lambda: call(ttnn, problem, operands), 3)) > 0
+    assert call(ttnn, problem, operands, "explain").basis == "measured"

@@ -5,7 +5,7 @@ import warnings
 
 import typer
 
-from mmtune.cli import boards, explain, learn, sweep
+from mmtune.cli import boards, explain, learn, sweep, upkeep
 from mmtune.cli.common import say
 from mmtune.errors import CardLostError, FallbackError, InputError, NoConfigError
 
@@ -20,7 +20,7 @@ _NEGATIVE_NUMBERS = {"ignore_unknown_options": True}
 app.command(context_settings=_NEGATIVE_NUMBERS)(explain.explain)
 app.command()(sweep.sweep)
 app.command("import")(sweep.import_)
-for _command in (learn.train, learn.evaluate, learn.export, learn.predict, sweep.verify, sweep.audit):
+for _command in (learn.train, learn.evaluate, learn.export, learn.predict, sweep.verify, sweep.audit, upkeep.doctor, upkeep.retrain):
     app.command()(_command)
 app.command(context_settings={"allow_interspersed_args": False})(boards.mock)
 

@@ -15,11 +15,11 @@ ROUNDS = 300
 HUBER = 0.08
 """The log error beyond which a row pulls no harder."""
 PARAMETERS = {
-    "learning_rate": 0.12,
+    "learning_rate": 0.15,
     "max_depth": 5,
     "num_leaves": 20,
     "min_data_in_leaf": 5,
-    "lambda_l2": 3.0,
+    "lambda_l2": 5.0,
     "feature_fraction": 0.5,
     "extra_trees": True,
     "use_missing": False,

@@ -22,7 +22,7 @@ def linear(input: Any, weight: Any, bias: Any = None, *, activation: str | None 
 
 def explain(input: Any, other: Any, *, bias: Any = None, **keywords: Any) -> Decision:
     """What `matmul` would run, and why. Nothing runs."""
-    return local.pick_for(*_checked(input, other, bias, Options(**keywords))).decision
+    return local.pick_for(*_checked(input, other, bias, Options(**keywords)), may_time=False).decision
 
 
 def _checked(a: Any, b: Any, bias: Any, options: Options) -> tuple[Any, Any, Any, Options]:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from mmtune.errors import first_line
-from mmtune.ops import Config, Op
+from mmtune.ops import Chip, Config, Op
 from mmtune.ops.base import to_json
 from mmtune.ops.chip import CPU, chip_of
 from mmtune.runtime import gate
@@ -22,9 +22,12 @@ class Bench:
         self._baseline: gate.Errors | str = self._run_baseline() if with_values else ""
         self.operands = op.operands(problem, device, _SEED if with_values else None)
 
+    def chip(self) -> Chip:
+        return CPU if self.op.on_host else chip_of(self.device)
+
     def _run_baseline(self) -> gate.Errors | str:
         """Its errors, or why there are none. It also leaves the reference, for the same values."""
-        found = self.op.baseline(self.problem, CPU if self.op.on_host else chip_of(self.device))
+        found = self.op.baseline(self.problem, self.chip())
         if found is None:
             return "no baseline config is valid"
         problem, config = found

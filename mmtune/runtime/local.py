@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import ttnn
@@ -12,10 +13,11 @@ from mmtune.errors import InputError, NoConfigError, first_line
 from mmtune.ops.chip import chip_of, free_l1_bytes
 from mmtune.ops.matmul import Problem, launch
 from mmtune.ops.tensors import DRAM, TILE, Memory
-from mmtune.runtime import selector, settings
+from mmtune.runtime import capture, record, selector, settings, tune
 from mmtune.runtime.decision import Decision
 
 MAX_SIGNATURES = 4096
+capture.watch()
 
 
 class Options(NamedTuple):
@@ -42,6 +44,7 @@ class Pick:
     specs: tuple[Any, Any, Any]
     decision: Decision
     run: Callable[..., Any]
+    record_to: Path | None = field(default_factory=settings.record_path)
     fits: set[int] = field(default_factory=set)
     """Amounts of free L1 at which it has run."""
 
@@ -53,9 +56,12 @@ def product(a: Any, b: Any, bias: Any, options: Options) -> Any:
     """Operands are tiled and on one device; B's batch dims are A's, or one side's are all 1."""
     device = a.device()
     pick, free = _find(a, b, bias, options), free_l1_bytes(device)
-    if pick is not None and free in pick.fits:
+    if pick is None or free not in pick.fits:
+        pick = pick_for(a, b, bias, options)
+    if pick.record_to:
+        record.count(pick.record_to, "matmul", pick.decision.problem)
+    if free in pick.fits:
         return pick.run(a, b, bias)
-    pick = pick_for(a, b, bias, options)
     try:
         result = pick.run(a, b, bias)
     except RuntimeError as error:
@@ -66,7 +72,7 @@ def product(a: Any, b: Any, bias: Any, options: Options) -> Any:
     return result
 
 
-def pick_for(a: Any, b: Any, bias: Any, options: Options) -> Pick:
+def pick_for(a: Any, b: Any, bias: Any, options: Options, may_time: bool = True) -> Pick:
     """The signature's pick, made anew only if there is none or it no longer fits the free L1."""
     chip, op = chip_of(a.device()), ops.get("matmul")
     pick = _find(a, b, bias, options)
@@ -76,13 +82,15 @@ def pick_for(a: Any, b: Any, bias: Any, options: Options) -> Pick:
         return pick
     problem = problem_of(a, b, bias, options)
     if _is_tuned(a, b):
-        decision = selector.decide(op, problem, chip)
+        decision = tune.decide(op, problem, chip, a.device(), may_time)
     else:
         reason = "only 32x32 tiles are tuned"
         decision = Decision(op.name, problem, chip, {"family": "default"}, "default", reason, float("nan"))
     new = Pick((a.spec, b.spec, None if bias is None else bias.spec), decision, _launcher(decision, options))
     if len(_picks) >= MAX_SIGNATURES:
         _picks.pop(next(iter(_picks)), None)
+    if not may_time and decision.basis != "measured" and settings.mode() == "tune":
+        return new  # the first real call will tune it
     key = _key(a, b, options)
     _picks[key] = [new, *(other for other in _picks.get(key, ()) if other is not pick)]
     return new

@@ -11,7 +11,7 @@ from mmtune.ops import Chip, Op, Table
 from mmtune.ops.table import Array
 from mmtune.runtime.artifact import Artifact
 
-SHORTLIST = 96
+SHORTLIST = 128
 """Only this many of the best estimates may be picked. It bounds both the trees' cost and their optimism."""
 DEFAULT_MARGIN = 0.02
 """The library's own choice is kept unless another is predicted faster by this share."""

@@ -51,7 +51,8 @@ def _loaded(path: Path, stamp: object) -> Artifact:
     return load(path)
 
 
-def _current(path: Path) -> Artifact:
+def artifact_at(path: Path) -> Artifact:
+    """Read once, and again if the file changes."""
     path = path / MODEL_FILE if path.is_dir() else path
     stat = path.stat() if path.is_file() else None
     return _loaded(path, stat and (stat.st_ino, stat.st_mtime_ns, stat.st_size))
@@ -59,12 +60,12 @@ def _current(path: Path) -> Artifact:
 
 def artifact_for(op: str, arch: str, path: Path | None = None) -> Artifact | None:
     """The one at `path`, else one of those in MMTUNE_ARTIFACT (separated as in PATH), else the one that ships."""
-    if path is not None and (found := _current(path)).op != op:
+    if path is not None and (found := artifact_at(path)).op != op:
         raise InputError(f"{path} is an artifact for {found.op}, not {op}; name one that was trained on {op}")
     paths = [path] if path else [Path(name) for name in os.environ.get("MMTUNE_ARTIFACT", "").split(os.pathsep) if name]
-    if named := [artifact for artifact in map(_current, paths) if artifact.op == op]:
+    if named := [artifact for artifact in map(artifact_at, paths) if artifact.op == op]:
         found = next((artifact for artifact in named if arch in artifact.constants), named[0])
         found.require(arch)
         return found
     shipped = shipped_path(op, arch)
-    return _current(shipped) if shipped.exists() else None
+    return artifact_at(shipped) if shipped.exists() else None

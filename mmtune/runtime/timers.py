@@ -1,8 +1,10 @@
 """Ways to time a call. Each returns samples in ns, and expects the call to have run once, so that it is compiled."""
 
+import importlib.util
 import os
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from mmtune.errors import InputError
@@ -75,6 +77,14 @@ def profiler(device: Any, call: Callable[[], Any], samples: int) -> list[float]:
     if not all(times):
         raise InputError("the device profiler returned no times, so this build lacks it; use --timer trace")
     return times
+
+
+def has_profiler() -> bool:
+    """Whether ttnn is a Tracy build. Only a build without the profiler holds the message that refuses it."""
+    spec = importlib.util.find_spec("ttnn")
+    package = Path(spec.origin).parent if spec and spec.origin else Path()
+    libraries = [*package.glob("build/lib/libtt_metal.so"), *package.parent.parent.glob("build/lib/libtt_metal.so")]
+    return bool(libraries) and b"requires a Tracy-enabled build" not in libraries[0].read_bytes()
 
 
 def wall(device: Any, call: Callable[[], Any], samples: int) -> list[float]:

@@ -19,7 +19,7 @@ from mmtune import mock
 from mmtune.errors import CardLostError, InputError
 from mmtune.ops import Chip, Config, Op
 from mmtune.ops.chip import BOARDS, CPU, require_ttnn, stand_in
-from mmtune.runtime.timers import PROFILER_VARIABLES
+from mmtune.runtime.timers import PROFILER_VARIABLES, has_profiler
 
 START_TIMEOUT_S = 300
 LOAD_TIMEOUTS = 5
@@ -246,5 +246,7 @@ def check_target(op: Op[Any], target: Target) -> None:
         )
     if not has_card():
         raise InputError("there is no Tenstorrent card in /dev/tenstorrent; use --timer model, or run this on a card")
+    if target.timer == "profiler" and not has_profiler():
+        raise InputError("this ttnn has no device profiler; use --timer trace, or build tt-metal with Tracy")
     if (command := target.reset()) and not shutil.which(command[0]):
         raise InputError(f"the reset command {command[0]} is not installed; install it, or give --reset-command")

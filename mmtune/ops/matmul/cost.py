@@ -61,7 +61,8 @@ CONSTANTS = {
     "write_lane_rate": Constant(_by_chip(30, 60), "bytes a cycle from the writers that share a lane"),
     "noc1_write": Constant(1, "factor on writes over NoC 1", 0.3),
     "burst_tiles": Constant(8, "tiles in a burst at which half of a bank clash is felt", 1),
-    "own_bank_clash": Constant(0.03, "exponent on the share of banks that one core's burst touches", 1),
+    "own_bank_clash": Constant(0.01, "exponent on the share of banks that one core's burst touches", 1),
+    "tall_write": Constant(0.01, "slowdown of a deferred write for each row of its block", 1),
     "l1_fabric_rate": Constant(_by_chip(300, 600), "bytes a cycle, L1 interleaved over the whole NoC"),
     "read_bank_clash": Constant(0.4, "exponent on the share of banks that a step reads"),
     "write_bank_clash": Constant(0.2, "exponent on the share of banks that a block writes", 1),
@@ -174,6 +175,8 @@ def work(x: Table) -> Table:
         steps=steps,
         h=h,
         w=w,
+        sh=sh,
+        sw=sw,
         subblocks=subblocks,
         tiles=tiles,
         products=tiles * k,
@@ -213,6 +216,8 @@ def work(x: Table) -> Table:
         moved_bytes=x.move_a * batch * x.Mt * x.Kt * x.a_tile
         + x.move_b * x.batch_b * x.Kt * x.Nt * x.b_tile
         + passes_after * out_tiles * x.out_tile,
+        # DRAM-sharded's moves, and its own writes, pass through the few cores that hold the shards.
+        funnelled_bytes=dram * (x.move_a * x.Kt * x.a_tile / np.maximum(x.in0_shard_cores, 1) + (1 + x.move_out) * x.per_core_N * x.out_tile),
         useful=out_tiles * x.Kt / (x.chip_cores * blocks * steps * tiles * k),
         floor=_roofline(x, out_tiles),
     )
@@ -306,13 +311,14 @@ def estimate(x: Table, k: Table) -> Table:
     # minimal_matmul: blocks pass from core to core, and a block is written while the next is computed.
     chain = np.maximum(hop_a * x.a_receivers, hop_b * x.b_receivers)
     writer = x.steps * where(x.tall, load_b, load_a) + write
-    deferred = _blend(k.step_overlap, x.steps * step + finish + k.write_stall * write, writer)
+    deferred = _blend(k.step_overlap, x.steps * step + finish + (k.write_stall + k.tall_write * x.h) * write, writer)
     first = where(
         x.minimal, chain + load + (x.steps - 1) * step + compute + _blend(k.step_overlap, finish, write), first
     )
     later = _blend(2 * k.step_overlap, where(x.minimal, deferred, in_turn), x.steps * load_a, dram_block)
 
     moves = x.moves * k.launch + x.moved_bytes / x.dram_peak * (2 + k.dram_read_loss + k.dram_write_loss)
+    moves = moves + x.funnelled_bytes / k.read_rate
     cycles = np.maximum(k.launch + first + (x.blocks - 1) * later, x.floor) + moves
     steps = x.blocks * x.steps
     return Table(

@@ -211,7 +211,8 @@ def dram_sharded(p: Problem, chip: Chip, c: Table) -> Any:
     a = p.a.is_a("L1_WIDTH_SHARDED") & _has_shards(p.a, 1, width, cores) & (not p.a.col_major)
     out = p.out.is_a("L1_WIDTH_SHARDED") & _has_shards(p.out, 1, c.per_core_N, columns) & _same_rows(p.out, c)
     split = (p.rows == 1) & (c.per_core_M == 1) & (p.Kt % cores == 0) & (np.maximum(cores, columns) <= chip.cores)
-    blocks = (width % c.in0_block_w == 0) & (not p.transpose_a)
+    spans_shards = ttnn_is_at_least(0, 81) and c.in0_block_w % width == 0
+    blocks = ((width % c.in0_block_w == 0) | spans_shards) & (not p.transpose_a)
     workers = (c.workers == 1) | ((c.workers <= chip_workers(chip)) & (bank_width % np.maximum(c.workers, 1) == 0))
     return ~family | (b & (a | (c.move_a > 0)) & (out | (c.move_out > 0)) & split & blocks & workers)
 

@@ -27,7 +27,7 @@ from mmtune.ops.table import Array, Table, ceil_div, divisors
 MAX_K_BLOCK = 64
 MAX_BLOCK_TILES = 2560
 """More than L1 holds of the smallest tile."""
-BEAM = 14
+BEAM = 16
 """Tilings that each family sends on to the full cost model at run time."""
 
 _COLUMN = {name: index for index, name in enumerate(Candidate._fields)}
@@ -176,11 +176,14 @@ def _most_promising(p: Problem, chip: Chip, c: Table, beam: int) -> Array:
     cycles = np.sqrt(dram**2 + math**2 + noc**2) + tail + moved + 1500 * loops * down * across
     # Big blocks leave room for few K tiles, and minimal_matmul copies its padding out too.
     cycles = cycles * (1 + h * w * (out_tile + 4096) / (8 * chip.l1_bytes)) + 30 * h * w * down * across
+    cycles = cycles + (c.family == DRAM_SHARDED) * (c.per_core_N + p.Kt / np.maximum(c.in0_shard_cores, 1)) * 40
     order = np.flatnonzero(_may_be_valid(p, chip, c))
     order = order[np.argsort(cycles[order], kind="stable")]
     kind = (c.family * 2 + c.transpose_mcast)[order]
     best = [order[kind == each] for each in np.unique(kind)]
-    return np.concatenate([rows[: beam if cycles[rows[0]] < 2 * cycles[order[0]] else 2] for rows in best] or [order])
+    # A family far behind keeps a toehold. DRAM-sharded's few tilings differ in ways that a roofline can't see.
+    widths = [3 * beam if c.family[rows[0]] == DRAM_SHARDED else beam if cycles[rows[0]] < 2 * cycles[order[0]] else 2 for rows in best]
+    return np.concatenate([rows[:width] for rows, width in zip(best, widths, strict=True)] or [order])
 
 
 @lru_cache(maxsize=4096)

@@ -1,0 +1,80 @@
+"""MMTUNE_MODE=tune: time the top few at first sight, and keep the winner in a per-user cache."""
+
+import json
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from mmtune.errors import InputError, first_line
+from mmtune.files import cache_folder, digest, locked, write_atomically
+from mmtune.ops import Chip, Op
+from mmtune.ops.base import to_json
+from mmtune.ops.chip import stand_in
+from mmtune.runtime import capture, ranker, selector, settings
+from mmtune.runtime.artifact import entry_key
+from mmtune.runtime.bench import Bench
+from mmtune.runtime.decision import Decision
+from mmtune.runtime.search import Search, winner
+
+FORMAT = 1
+MAX_CONFIGS = 6
+_device_lock = threading.RLock()
+
+
+def decide(op: Op[Any], problem: Any, chip: Chip, device: Any, may_time: bool = True) -> Decision:
+    """The selector's decision, with a cached winner if there is one. In tune mode a missing one is found first."""
+    path = entry_path(op, problem, chip)
+    entry = _read(path)
+    if entry is None and may_time and settings.mode() == "tune" and (op.on_host or not capture.is_active(device)):
+        try:
+            # One timing at a time on a device, and one process for each problem; the others then read its result.
+            with _device_lock, locked(path.with_suffix(".lock")):
+                entry = _read(path) or _tuned(op, problem, chip, device, path)
+        except (RuntimeError, OSError, InputError) as error:
+            settings.fallback(f"nothing can be tuned, so picks are predicted: {first_line(error)}")
+    return selector.decide(op, problem, chip, measured=entry)
+
+
+def entry_path(op: Op[Any], problem: Any, chip: Chip) -> Path:
+    folder = f"{op.name}-{chip.board}-{digest(chip.key, op.fingerprint())}"
+    return cache_folder() / "tuned" / folder / f"{digest(to_json(problem))}.json"
+
+
+def _read(path: Path) -> dict[str, Any] | None:
+    """A damaged entry counts as none, and is tuned again."""
+    try:
+        entry = json.loads(path.read_text())
+        fields = ("config", "time_ns", "noise", "ties", "timed", "space_size")
+        return {name: entry[name] for name in fields} if entry["format"] == FORMAT else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _tuned(op: Op[Any], problem: Any, chip: Chip, device: Any, path: Path) -> dict[str, Any]:
+    if not op.on_host and (found := stand_in()):
+        raise InputError(f"times on a {found} mean nothing")
+    # On operands of its own, so that the gate has zero-mean inputs and the caller's tensors are out of harm's way.
+    bench = Bench(op, problem, device, with_values=True)
+    chip = bench.chip()
+    artifact = settings.artifact_for(op.name, chip.arch) or ranker.untrained(op, chip.arch)
+    denied = artifact.denied.get(entry_key(chip.key, to_json(problem)), ())
+    ranking = ranker.rank(op, artifact, problem, chip, selector.allowed(op, problem, chip, op.candidates(problem, chip), denied))
+    search = Search(ranking, _measure(bench, ranking), MAX_CONFIGS).run("quick")
+    if not search.leaders():
+        raise RuntimeError(f"no config for {problem} passed the correctness gate")
+    entry = winner([(op.decode(ranking.candidates.row(i)), search.samples[i]) for i in search.leaders()], len(ranking.time_ns))
+    write_atomically(path, json.dumps({"format": FORMAT, "problem": json.loads(to_json(problem)), **entry}))
+    return entry
+
+
+def _measure(bench: Bench, ranking: ranker.Ranking) -> Callable[[int, int], list[float]]:
+    statuses: dict[int, str] = {}
+
+    def measure(index: int, count: int) -> list[float]:
+        config = bench.op.decode(ranking.candidates.row(index))
+        if index not in statuses:
+            statuses[index] = bench.check(config)[0]
+        return bench.time(config, "wall" if bench.op.on_host else "trace", count) if statuses[index] == "ok" else []
+
+    return measure

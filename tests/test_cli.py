@@ -1,0 +1,180 @@
+import json
+import subprocess
+import sys
+import zipfile
+
+import polars as pl
+import pytest
+from conftest import ROOT, python
+
+from mmtune import store
+from mmtune.ops.matmul import Problem
+from mmtune.sweep import spec
+
+SMOKE = ROOT / "sweeps/smoke.toml"
+BLOCK = "[[problems]]\nM = 64\nK = 64\n"
+
+
+def assert_one_line(result, cause):
+    code, out, error = result
+    assert (code, out, error.count("\n")) == (2, "", 1), error
+    assert cause in error
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (BLOCK + 'N = 64\na_dtpye = "bf16"', "'a_dtpye'; did you mean 'a_dtype'?"),
+        ("[[problem]]\nM = 1", "did you mean 'problems'?"),
+        (BLOCK + "N = {form = 32, to = 64}", "did you mean 'from'?"),
+        (BLOCK + "N = 0", "N is 0"),
+        (BLOCK + "N = -32", "N is -32"),
+        (BLOCK + "N = 1.5", "N is 1.5"),
+        (BLOCK + "N = 99999999999", "from 1 to 16,777,216"),
+        ("[[problems]]\nshapes = [[9000000, 9000000, 32]]", "no chip holds"),
+        (BLOCK + "N = {from = 1, to = 900000000}", "limit of 100,000"),
+        (BLOCK + "N = {from = 64, to = 32}", "N has no values"),
+        (BLOCK + 'N = 64\na_dtype = "int8"', "unknown dtype 'int8'"),
+        (BLOCK + 'N = 64\ntranspose_b = "no"', "transpose_b is 'no'"),
+        (BLOCK, "N is missing"),
+        ('[[problems]]\nmodel = "lama-3.1-8b"', "did you mean 'llama-3.1-8b'?"),
+        ("format = 2\n" + BLOCK, "upgrade mmtune"),
+        ("", "no problems"),
+        ("M = ", "not valid TOML"),
+    ],
+)
+def test_a_bad_spec(cli, tmp_path, text, cause):
+    (tmp_path / "spec.toml").write_text(text)
+    assert_one_line(cli("sweep", tmp_path / "spec.toml", "--board", "n150", "--timer", "model", "--out", tmp_path / "out"), cause)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("explain 32 32 32 --board n15", "did you mean 'n150'?"),
+        ("explain 32 -32 32 --board n150", "K is -32"),
+        ("explain 32 32 --board n150", "give M K N"),
+        ("explain 32 32 x --board n150", "'x'"),
+        ("explain 32 32 32 --board n150 --dtype fp16", "unknown dtype"),
+        ("explain 16384 16384 32 --board n150 --a-mem l1", "put one in DRAM"),
+        ("explain 32 32 32 --board n150 --artifact ROOT/artifacts/matmul-blackhole.mmtune", "is for blackhole, not wormhole"),
+        ("explain 32 32 32 --board n150 --artifact ROOT/LICENSE", "no artifact"),
+        ("train TMP --out TMP/model", "no measurements"),
+        ("train ROOT/sweeps/published/matmul.csv --out TMP/model", "mmtune import"),
+        ("import ROOT/LICENSE --out TMP/data", "no header"),
+        ("export TMP --out TMP/a", "no artifact"),
+        ("sweep ROOT/sweeps/smoke.toml --board n150 --timer modle --out TMP/data", "did you mean 'model'?"),
+        ("mock --board n150 -- no-such-program", "can't run"),
+    ],
+)
+def test_a_bad_command(cli, tmp_path, command, cause):
+    assert_one_line(cli(*(word.replace("ROOT", str(ROOT)).replace("TMP", str(tmp_path)) for word in command.split())), cause)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("variable", ["TT_METAL_MOCK_CLUSTER_DESC_PATH", "TT_METAL_SIMULATOR"])
+@pytest.mark.parametrize("timer", ["trace", "profiler"])
+def test_a_real_timer_is_refused_without_a_card(cli, tmp_path, monkeypatch, variable, timer):
+    monkeypatch.setenv(variable, "anything")
+    assert_one_line(cli("sweep", SMOKE, "--board", "p150", "--timer", timer, "--out", tmp_path), "made-up times")
+
+
+def test_spellings(cli):
+    spellings = (("bf16", "n150"), ("bfloat16", "N150"), ("BFLOAT16", "n150d"), ("ttnn.bfloat16", "n150"))
+    outputs = {cli("explain", 2048, 4096, 14336, "--dtype", dtype, "--board", board, "--json")[1] for dtype, board in spellings}
+    assert len(outputs) == 1
+    explained = json.loads(outputs.pop())
+    assert (explained["predicted_is"], len(explained["runners_up"])) == ("modelled", 3)
+    assert "ttnn." in explained["code"]
+
+
+def test_specs_expand(tmp_path):
+    (tmp_path / "s.toml").write_text(
+        '\ufeff[defaults]\nb_dtype = "bfp8"\n'
+        "[[problems]]\nM = [1, 2]\nK = {from = 32, to = 64, step = 32}\nN = {from = 8, to = 63, times = 4}\n"
+        '[[problems]]\nmodel = "llama-3.1-8b"\ntokens = 128\nchips = 8\n'
+        "[[problems]]\ndraws = 5\nM = {from = 64, to = 9000}\nK = 1\nN = 1\n"
+    )
+    problems = spec.load(tmp_path / "s.toml").problems
+    assert problems[:8] == [Problem(M, K, N, b_dtype="bfp8") for M in (1, 2) for K in (32, 64) for N in (8, 32)]
+    assert [(p.K, p.N) for p in problems[8:12]] == [(4096, 768), (512, 4096), (4096, 1792), (1792, 4096)]
+    assert len(problems) == 17
+    assert problems == spec.load(tmp_path / "s.toml").problems
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "sweeps").glob("*.toml")), ids=lambda path: path.name)
+def test_each_shipped_spec_has_a_dry_run(cli, path, tmp_path):
+    code, out, _ = cli("sweep", path, "--board", "t3k", "--dry-run", "--effort", "quick", "--out", tmp_path / "out")
+    assert (code, "configs, roughly" in out, (tmp_path / "out").exists()) == (0, True, False)
+
+
+def test_a_model_sweep_is_judged_by_ttnn_and_marked_as_modelled(cli, tmp_path):
+    assert cli("sweep", SMOKE, "--board", "N150", "--timer", "model", "--max-configs", 3, "--out", tmp_path)[0] == 0
+    rows = store.read([tmp_path])
+    assert len(rows) == 3 * len(spec.load(SMOKE).problems)
+    assert rows.select("status", "measured", "board", "format").unique().rows() == [("ok", False, "n150", 1)]
+    assert rows["ttnn_version"][0].count(".") == 2
+    store.write(tmp_path / "newer.parquet", rows.with_columns(format=pl.lit(2)))
+    assert_one_line(cli("train", tmp_path, "--out", tmp_path / "model"), "upgrade mmtune")
+
+
+def test_retrain_without_a_card_checks_the_rules_and_says_what_it_could_not_do(cli, tmp_path):
+    from dataclasses import replace
+
+    from mmtune.runtime import settings
+
+    old = tmp_path / "old.mmtune"
+    replace(settings.artifact_for("matmul", "blackhole"), fingerprint="0.1.0+abc").save(old)
+    before = old.read_bytes()
+    assert "STALE: ttnn went from 0.1.0" in cli("doctor", "--artifact", old)[1]
+    code, out, _ = cli("retrain", SMOKE, "--board", "p100", "--work", tmp_path, "--artifact", old, "--audit-limit", 4)
+    assert (code, "ttnn refused 0 of" in out, "There is no card" in out, old.read_bytes()) == (0, True, True, before)
+
+
+def test_the_audit_finds_a_rule_that_drifted(monkeypatch):
+    from problems import MATMUL
+
+    from mmtune.sweep import audit
+
+    monkeypatch.setattr(MATMUL, "rules", [rule for rule in MATMUL.rules if rule.name != "l1_fit"])
+    result = audit.audit(MATMUL, "p150", [Problem(8192, 4096, 8192)], seed=0)
+    assert "L1" in result.refused[0]["cause"]
+
+
+def test_mock_runs_any_program_in_its_own_cache_and_passes_on_its_exit_code(tmp_path):
+    program = "import os, ttnn; ttnn.open_device(device_id=0); print(ttnn.get_arch_name(), os.environ['TT_METAL_CACHE']); exit(7)"
+    command = [sys.executable, "-m", "mmtune", "mock", "--board", "P100", "--", sys.executable, "-c", program]
+    done = subprocess.run(["env", f"TT_METAL_CACHE={tmp_path}", *command], capture_output=True, text=True, cwd=tmp_path, check=False)
+    arch, cache = done.stdout.split()[:2]
+    assert (done.returncode, arch, "zeros" in done.stderr) == (7, "blackhole", True)
+    assert not list(tmp_path.iterdir())
+    assert not (tmp_path / cache).exists()
+
+
+def test_a_process_gets_one_mock_board():
+    code = """
+import mmtune
+for board in ("n300", "n300", "p150"):
+    try:
+        with mmtune.mock.open(board) as device:
+            print(device.get_num_devices())
+    except ValueError as error:
+        print(error)
+"""
+    assert python(code).splitlines() == ["2", "2", "this process already has a mock n300; open p150 in a new process"]
+
+
+def test_the_wheel_explains_from_its_own_artifact_without_ttnn(tmp_path):
+    subprocess.run([sys.executable, "-m", "uv", "build", "--wheel", "-q", "-o", tmp_path, ROOT], check=True)
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
+    code = f"""
+import sys
+sys.path.insert(0, {str(tmp_path / "site")!r})
+sys.modules["ttnn"] = sys.modules["torch"] = None
+import mmtune.cli
+assert "site" in mmtune.cli.__file__
+sys.argv = "mmtune explain 2048 4096 14336 --board n150 --json".split()
+mmtune.cli.main()
+"""
+    assert json.loads(python(code))["basis"] == "predicted"

@@ -1,0 +1,113 @@
+import csv
+import gzip
+import io
+import json
+
+import pytest
+from conftest import PUBLISHED
+
+from mmtune import store
+from mmtune.errors import InputError
+from mmtune.sweep import importer
+
+COMPUTE = "ComputeKernelConfig(math_fidelity=HiFi4;math_approx_mode=0;fp32_dest_acc_en=1;packer_l1_acc=0)"
+ONE_D = (
+    "MatmulMultiCoreReuseMultiCast1DProgramConfig(compute_with_storage_grid_size={};in0_block_w=2;out_subblock_h=1;"
+    "out_subblock_w=2;out_block_h=1;out_block_w=2;per_core_M=1;per_core_N=2;fuse_batch=1;"
+    "fused_activation=UnaryWithParam(op_type=UnaryOpType::RELU;param={{}});mcast_in0=1;gather_in0={})"
+)
+
+
+def report(logical=True):
+    """A made-up Tracy report, in the newer layout or the older."""
+
+    def op(code, time_ns, config="std::nullopt", device=0, transposed=False):
+        attributes = {"compute_kernel_config": COMPUTE, "program_config": config, "transpose_b": str(transposed).lower()}
+        row = {"OP CODE": code, "DEVICE ID": device, "ATTRIBUTES": str(attributes).replace(",", ";"), "DEVICE KERNEL DURATION [ns]": time_ns}
+        row |= {"DEVICE FW START CYCLE": 1000, "DEVICE FW END CYCLE": 2350, "DEVICE FW DURATION [ns]": 1000}
+        b = (1, 1, 4096, 256) if transposed else (1, 1, 256, 4096)
+        for tensor, shape in (("INPUT_0", (1, 1, 19, 256)), ("INPUT_1", b), ("OUTPUT_0", (1, 1, 19, 4096))):
+            for axis, size in zip("WZYX", shape, strict=True):
+                row |= {f"{tensor}_{axis}_PAD[LOGICAL]": f"{max(size, 32)}[{size}]"} if logical else {f"{tensor}_{axis}": size}
+            row |= {f"{tensor}_DATATYPE": "BFLOAT16", f"{tensor}_MEMORY": "DEV_1_DRAM_INTERLEAVED"}
+        return row
+
+    rows = [
+        *(op("Matmul", time_ns, ONE_D.format("(x=8;y=8)" if logical else "8-8", 0)) for time_ns in (9000, 9100, 12000)),
+        op("MatmulDeviceOperation", 20000, device=1, transposed=True),
+        op("Matmul", 7000, ONE_D.format("(x=8;y=8)", 1)),
+        op("Matmul", ""),
+        op("AllGatherMatmulAsync", 5000),
+    ]
+    return [list(rows[0]), *([str(cell) for cell in row.values()] for row in rows)]
+
+
+def table():
+    return list(csv.reader(PUBLISHED.open()))[:12]
+
+
+def saved(rows, **dialect):
+    text = io.StringIO()
+    csv.writer(text, **dialect).writerows(rows)
+    return text.getvalue()
+
+
+@pytest.mark.parametrize("logical", [True, False])
+def test_a_tracy_report(tmp_path, logical):
+    (tmp_path / "ops.csv").write_text(saved(report(logical)))
+    result = importer.read(tmp_path / "ops.csv")
+    explicit, default = result.rows.to_dicts()
+    assert result.skipped == {"not a matmul": 1, "no device time": 1, "a program config outside the tuned space": 1}
+    assert (explicit["time_ns"], explicit["arch"], explicit["detail"], default["detail"]) == (9100, "blackhole", "device 0", "device 1")
+    expected = {"M": 19, "K": 256, "N": 4096, "activation": "relu", "fidelity": "HiFi4", "fp32_dest_acc": True, "packer_l1_acc": False}
+    assert expected.items() <= json.loads(explicit["problem"]).items()
+    assert {"family": "1d_in0", "compute_with_storage_grid_size": [8, 8], "per_core_N": 2}.items() <= json.loads(explicit["config"]).items()
+    assert {"K": 256, "N": 4096, "transpose_b": True}.items() <= json.loads(default["problem"]).items()
+
+
+VARIANTS = {
+    "bom": lambda rows: saved(rows).encode("utf-8-sig"),
+    "utf-16 with tabs": lambda rows: saved(rows, delimiter="\t").encode("utf-16"),
+    "semicolons": lambda rows: saved(rows, delimiter=";").encode(),
+    "bare newlines": lambda rows: saved(rows, lineterminator="\n").encode(),
+    "gzip": lambda rows: gzip.compress(saved(rows).encode()),
+    "other case": lambda rows: saved([[name.swapcase() for name in rows[0]], *rows[1:]]).encode(),
+    "title and blank rows": lambda rows: saved([["Run 7, Monday"], [], rows[0], [""] * 5, *rows[1:], []]).encode(),
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("rows", [table(), report()], ids=["table", "report"])
+def test_a_spreadsheets_version_gives_the_same_rows_and_adds_nothing(tmp_path, rows, variant):
+    (tmp_path / "a.csv").write_text(saved(rows))
+    (tmp_path / "b.csv").write_bytes(VARIANTS[variant](rows))
+    first, second = importer.import_files([tmp_path / "a.csv", tmp_path / "b.csv"], tmp_path / "out")
+    assert first.rows.drop("source").equals(second.rows.drop("source"))
+    assert (first.added, second.added) == (len(store.read([tmp_path / "out"])), 0)
+    assert importer.import_files([tmp_path / "a.csv"], tmp_path / "out")[0].added == 0
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "delimiter", "outcome"),
+    [
+        ("time_ns", "1,234,000", ",", 1234000),
+        ("time_ns", "2.56E+05", ",", 256000),
+        ("time_ns", "1234,5", ";", 1234.5),
+        ("time_ns", "256.000", ";", "line 2.*thousands or a fraction"),
+        ("time_ns", "-5", ",", "line 2.*above zero"),
+        ("time_ns", "inf", ",", "line 2.*plain number"),
+        ("M", "0", ",", "line 2.*M is 0"),
+        ("arch", "grayskull", ",", "line 2.*unknown chip"),
+        ("config_json", "{", ",", "line 2.*JSON object"),
+    ],
+)
+def test_a_cell_is_read_rightly_or_named(tmp_path, column, cell, delimiter, outcome):
+    rows = table()
+    rows[1][rows[0].index(column)] = cell
+    (tmp_path / "t.csv").write_text(saved(rows, delimiter=delimiter))
+    if isinstance(outcome, str):
+        with pytest.raises(InputError, match=outcome):
+            importer.import_files([PUBLISHED, tmp_path / "t.csv"], tmp_path / "out")
+        assert not (tmp_path / "out").exists()
+    else:
+        assert importer.read(tmp_path / "t.csv").rows["time_ns"][0] == outcome

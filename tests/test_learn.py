@@ -1,0 +1,155 @@
+import csv
+import json
+import zipfile
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+import pytest
+from conftest import PUBLISHED, ROOT, python
+from problems import MATMUL
+
+from mmtune import store
+from mmtune.errors import InputError
+from mmtune.learn import boost, calibrate, dataset, evaluate, train
+from mmtune.runtime import artifact, ranker
+
+
+@pytest.fixture(scope="module")
+def data(published):
+    return dataset.of(MATMUL, store.read([published]))
+
+
+def test_the_same_data_and_seed_give_the_same_bytes(cli, published, model, tmp_path):
+    store.write(tmp_path / "shuffled/all.parquet", store.read([published]).sample(fraction=1, shuffle=True, seed=1))
+    for seed in (0, 1):
+        assert cli("train", tmp_path / "shuffled", "--out", tmp_path / str(seed), "--seed", seed)[0] == 0
+    first, second = ((tmp_path / seed / "model.mmtune").read_bytes() for seed in "01")
+    assert first == (model / "model.mmtune").read_bytes() != second
+
+
+def test_the_runtimes_trees_agree_with_lightgbm(data, model):
+    fitted = artifact.load(model)
+    estimate_ns, features = train._estimates_and_features(data, fitted)
+    booster = boost.boost(data, features, fitted.features, estimate_ns, fitted.overheads, np.ones(len(data)), seed=3)
+    unseen = (features * np.random.default_rng(0).lognormal(0, 0.3, features.shape)).astype(np.float32)
+    for rows in (features, unseen):
+        assert np.ptp(booster.predict(rows)) > 0.1
+        np.testing.assert_allclose(boost.frozen(booster)(rows), booster.predict(rows), atol=1e-6, rtol=0)
+
+
+def test_calibration_recovers_a_constant_and_keeps_host_overhead_out_of_it(data):
+    part = data.take((data.rows["arch"] == "blackhole").to_numpy())
+    true_ns = ranker.estimate(MATMUL, artifact.Artifact("matmul", {"blackhole": {"math_slack": 8}}), "blackhole", part.x).time_ns
+    slow_host = np.arange(len(part)) < len(part) // 2
+    rows = part.rows.with_columns(time_ns=true_ns + 50_000 * slow_host, clock=pl.Series(np.where(slow_host, "host | slow", "")))
+    fitted = calibrate.calibrate(replace(part, rows=rows), artifact.Artifact("matmul", {}), np.ones(len(part)), np.zeros(len(part)))
+    assert fitted.constants["blackhole"]["math_slack"] == pytest.approx(8, rel=0.1)
+    assert fitted.overheads["host | slow"][1] == pytest.approx(50_000, rel=0.1)
+
+
+def test_no_fold_is_scored_by_a_model_that_saw_its_shapes(data, model, monkeypatch):
+    scored = []
+    monkeypatch.setattr(evaluate, "fit", lambda part, _: replace(artifact.load(model), shapes=part.column("shape")))
+    monkeypatch.setattr(evaluate, "predict", lambda part, m: scored.append((part, m)) or (np.ones(len(part)),) * 2)
+    evaluate.held_out(data, artifact.load(model), train.Recipe())
+    assert len(scored) == 5
+    assert sum(len(part) for part, _ in scored) == len(data)
+    assert not any(np.isin(part.column("shape"), scorer.shapes).any() for part, scorer in scored)
+
+
+def test_scores_by_hand():
+    rows = pl.DataFrame({"time_ns": [100.0, 125, 200, 50], "ours": [3, 1, 2, 0], "family": ["2d", "2d", "default", "reuse"], "safe": [True, True, True, False]})
+    same = dict.fromkeys(("problem_id", "arch", "source", "problem", "detail"), "x")
+    scores = evaluate.problems(rows.with_columns(physics="ours", explicit=True, **{k: pl.lit(v) for k, v in same.items()})).row(0, named=True)
+    assert [scores[name] for name in ("top1", "top2", "top3", "default")] == [0.8, 0.8, 1, 0.5]
+    assert scores["random"] == pytest.approx(0.4 ** (1 / 3))
+
+
+def test_evaluate_keeps_modelled_rows_apart_gates_and_escapes(cli, published, tmp_path):
+    real = store.read([published]).filter(pl.col("source").is_in(["ttmetal_muse", "ttmetal_oob_bh"]))
+    real = real.with_columns(source=pl.col("source").replace("ttmetal_muse", "<script>[bold]"))
+    modelled = real.head(40).with_columns(pl.col("id", "problem_id") + "m", measured=False, time_kind=pl.lit("model"))
+    store.write(tmp_path / "data/rows.parquet", pl.concat([real, modelled]))
+    cli("train", tmp_path / "data", "--out", tmp_path / "model")
+    code, out, error = cli("evaluate", tmp_path / "model", tmp_path / "data", "--json", "--html", tmp_path / "r.html", "--min-top1", 1.01)
+    report, page = json.loads(out), (tmp_path / "r.html").read_text()
+    assert (code, "below 1.01" in error) == (1, True)
+    assert (report["measured"]["rows"], report["modelled"]["rows"]) == (len(real), 40)
+    mlir = report["measured"]["against_tt_mlir"]
+    assert mlir["tt_mlir"]["top1"] == pytest.approx(0.917, abs=0.002)
+    assert mlir["mmtune"]["top1"] > 0.97
+    assert "<script" not in page
+    assert "&lt;script&gt;" in page
+    assert "http" not in page.split("base64,")[0]
+    cli("export", tmp_path / "model", "--out", tmp_path / "a.mmtune")
+    assert artifact.load(tmp_path / "a.mmtune").held_out["measured"]["rows"] == len(real)
+
+
+def rewritten(source, target, change):
+    with zipfile.ZipFile(source) as old, zipfile.ZipFile(target, "w") as new:
+        for name in old.namelist():
+            new.writestr(name, change(name, old.read(name)))
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda name, raw: raw.replace(b'"format": 1', b'"format": 2'), "upgrade mmtune"),
+        (lambda name, raw: raw.replace(b'"seed": 0', b'"seed": 1'), "altered"),
+        (lambda name, raw: raw[:-1] + b"\1" if name == "trees/value.npy" else raw, "altered"),
+    ],
+)
+def test_a_changed_artifact_is_refused(model, tmp_path, change, cause):
+    rewritten(model / "model.mmtune", tmp_path / "a", change)
+    with pytest.raises(InputError, match=cause):
+        artifact.load(tmp_path / "a")
+
+
+def test_an_artifact_cut_anywhere_is_refused(model, tmp_path):
+    whole = (model / "model.mmtune").read_bytes()
+    for length in np.linspace(0, len(whole) - 1, 20).astype(int):
+        (tmp_path / "a").write_bytes(whole[:length])
+        with pytest.raises(InputError, match="cut short"):
+            artifact.load(tmp_path / "a")
+
+
+def test_shipped_artifacts_are_small_and_made_of_measurements():
+    paths = sorted((ROOT / "artifacts").glob("matmul-*"))
+    assert [list(artifact.load(path).constants) for path in paths] == [["blackhole"], ["wormhole_b0"]]
+    assert all(path.stat().st_size < 2e6 and artifact.load(path).provenance["modelled_rows"] == 0 for path in paths)
+
+
+def test_the_runtime_imports_no_training_library():
+    code = """
+import sys, torch, mmtune
+with mmtune.mock.open("n150") as device:
+    import ttnn
+    before = set(sys.modules)
+    a = ttnn.from_torch(torch.ones(64, 64), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device)
+    mmtune.matmul(a, a)
+print({"lightgbm", "polars", "typer", "scipy", "pydantic"} & set(sys.modules), "rich" in set(sys.modules) - before)
+"""
+    assert python(code).strip() == "set() False"
+
+
+def test_predict_keeps_the_rows_ignores_the_times_and_marks_what_it_cant_score(cli, tmp_path):
+    rows = list(csv.DictReader(PUBLISHED.open()))[:9]
+    rows[8] |= {"a_dtype": "INT8", "notes": "=cmd()"}
+    outputs = []
+    for name, table in (("timed", rows), ("blank", [row | {"time_ns": "", "source_id": "new"} for row in rows])):
+        with (tmp_path / name).open("w", newline="") as file:
+            writer = csv.DictWriter(file, rows[0])
+            writer.writeheader()
+            writer.writerows(table)
+        assert cli("predict", tmp_path / name, "--out", tmp_path / "out.csv")[0] == 0
+        outputs.append(list(csv.DictReader((tmp_path / "out.csv").open())))
+    timed, blank = outputs
+    assert [{name: row[name] for name in rows[0]} for row in timed[:8]] == rows[:8]
+    assert [list(row.values())[-4:] for row in timed] == [list(row.values())[-4:] for row in blank]
+    assert (list(timed[8].values())[-4:], timed[8]["notes"]) == ([""] * 4, "'=cmd()")
+    first = [row for row in timed if row["problem_id"] == timed[0]["problem_id"]]
+    assert sorted(int(row["rank"]) for row in first) == list(range(1, len(first) + 1))
+    assert first[0]["family"] == "default" and first[0]["rank"] == str(len(first))
+    assert all(0 < int(row["space_rank"]) <= int(row["space_size"]) for row in first)
+    assert not list(tmp_path.glob(".*"))

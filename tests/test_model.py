@@ -1,0 +1,122 @@
+"""What must hold of the shipped model anywhere, timed or not."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from problems import MATMUL
+
+from mmtune import store
+from mmtune.ops.chip import BOARDS
+from mmtune.ops.matmul import Problem
+from mmtune.runtime import ranker, selector
+from mmtune.runtime.settings import artifact_for
+
+tile_counts = st.integers(1, 256).map(lambda tiles: 32 * tiles)
+dtypes = st.sampled_from(["bf16", "bfp8", "bfp4", "fp32"])
+problems = st.builds(Problem, tile_counts, tile_counts, tile_counts, a_dtype=dtypes, b_dtype=dtypes)
+chips = st.sampled_from([BOARDS[name] for name in ("n150", "p100", "p150")])
+
+
+def decide(problem, chip):
+    return selector.decide(MATMUL, problem, chip)
+
+
+@settings(max_examples=40)
+@given(problems, chips)
+def test_no_estimate_beats_a_roofline(p, chip):
+    ghz, dram_gbps = (1.0, 288) if chip.board == "n150" else (1.35, 512)
+    a, b, out, _ = p.tile_bytes
+    compute_ns = p.Mt * p.Kt * p.Nt * 16 * p.phases / chip.cores / ghz
+    dram_ns = (p.Mt * p.Kt * a + p.Kt * p.Nt * b + p.Mt * p.Nt * out) / dram_gbps
+    ranking = ranker.rank(MATMUL, artifact_for("matmul", chip.arch), p, chip, MATMUL.contenders(p, chip))
+    assert ranking.time_ns.min() >= max(compute_ns, dram_ns) * (1 - 1e-9)
+
+
+@settings(max_examples=60)
+@given(problems, chips)
+def test_estimates_grow_with_each_size_and_with_fidelity(p, chip):
+    pick = decide(p, chip)
+    for size in "MKN":  # where idle cores take the extra work, the time stays level to within the model's error
+        assert decide(replace(p, **{size: 2 * getattr(p, size)}), chip).predicted_ns > 0.93 * pick.predicted_ns
+        assert decide(replace(p, **{size: 64 * getattr(p, size)}), chip).predicted_ns > pick.predicted_ns
+    config = MATMUL.table(p, chip, [pick.config])
+    times = [
+        ranker.rank(MATMUL, artifact_for("matmul", chip.arch), replace(p, fidelity=fidelity), chip, config).time_ns[0]
+        for fidelity in ("LoFi", "HiFi2", "HiFi3", "HiFi4")
+    ]
+    assert times == sorted(times)
+
+
+@settings(max_examples=15)
+@given(problems, chips)
+def test_the_beam_finds_nearly_the_best_of_the_whole_space(p, chip):
+    best = ranker.rank(MATMUL, artifact_for("matmul", chip.arch), p, chip, MATMUL.space(p, chip), whole=False).time_ns[0]
+    assert decide(p, chip).predicted_ns < 1.15 * best
+
+
+def test_published_winners_are_in_the_space_and_near_its_top(published):
+    rows = store.read([published]).filter((pl.len().over("problem_id") > 1) & ~pl.col("source").str.contains("gemm"))
+    places = []
+    for row in rows.sort("time_ns").unique("problem_id", keep="first").sort("problem_id")[::3].to_dicts():
+        p, chip = Problem(**json.loads(row["problem"])), store.chip_of_row(row)
+        ranked = ranker.rank(MATMUL, artifact_for("matmul", chip.arch), p, chip, MATMUL.space(p, chip)).candidates
+        same = np.all([getattr(ranked, k) == v for k, v in MATMUL.identity(p, chip, json.loads(row["config"])).items()], axis=0)
+        places.append(same.argmax() / len(same) if same.any() else None)
+    found = [place for place in places if place is not None]
+    assert len(found) >= 0.95 * len(places)
+    assert np.median(found) < 0.05
+
+
+def test_far_from_the_data_the_pick_is_the_physics_and_says_so():
+    chip = BOARDS["p150"]
+    assert not decide(Problem(2048, 2048, 2048), chip).extrapolating
+    far = Problem(32, 2**20, 32, 40, 40, a_dtype="bfp4")
+    decision = decide(far, chip)
+    ranking = ranker.rank(MATMUL, artifact_for("matmul", chip.arch), far, chip, MATMUL.table(far, chip, [decision.config]))
+    assert decision.extrapolating
+    assert decision.predicted_ns == ranking.terms.time_ns[0]
+
+
+@pytest.mark.parametrize("board", ["n150", "p150"])
+@pytest.mark.parametrize(
+    ("problem", "families"),
+    [
+        (Problem(32, 4096, 14336, b_dtype="bfp8"), {"1d_in0", "default"}),
+        (Problem(32, 4096, 4096, b_dtype="bfp8", a_mem="l1_width", b_mem="dram_width", out_mem="l1_width"), {"dram_sharded"}),
+        (Problem(4096, 4096, 14336, b_dtype="bfp8"), {"2d", "minimal"}),
+        (Problem(384, 64, 384, 128, 128, transpose_b=True), {"reuse"}),
+        (Problem(262144, 128, 128), {"1d_in1", "minimal", "default"}),
+    ],
+)
+def test_free_picks_are_of_the_kind_that_experts_use(board, problem, families):
+    assert decide(MATMUL.concrete(problem, BOARDS[board]), BOARDS[board]).family in families
+
+
+def multicast(family, grid, m, n, k=1, block=None, **more):
+    h, w = block or (m, n)
+    fields = {"per_core_M": m, "per_core_N": n, "in0_block_w": k, "out_block_h": h, "out_block_w": w}
+    return {"family": family, "compute_with_storage_grid_size": grid, "out_subblock_h": 1, "out_subblock_w": 1} | fields | more
+
+
+@pytest.mark.parametrize(
+    ("rule", "problem", "config"),
+    [
+        ("reuse_one_block_a_core", Problem(640, 512, 128, 32, 32), multicast("reuse", [11, 10], 5, 4)),
+        ("broadcast_one_block", Problem(4096, 768, 3072, 1, 8), {"family": "default"}),
+        ("sharded_output_one_block", Problem(32, 2880, 5760, 4, 4, out_mem="l1_block"), multicast("2d", [10, 1], 1, 18)),
+        ("within_m", Problem(128, 2048, 2048), multicast("2d", [8, 1], 7, 8)),
+        ("whole_axis", Problem(704, 704, 704, 32, 32), multicast("1d_in0", [8, 8], 22, 1, fuse_batch=True)),
+        ("sharded_output_one_block", Problem(384, 64, 64, out_mem="l1_block"), multicast("2d", [1, 2], 6, 2, block=(3, 2))),
+        ("height_shard_blocks", Problem(16384, 960, 320, a_mem="l1_height"), multicast("1d_in1", [8, 8], 8, 10, 30, (4, 5))),
+        ("reuse_subblock", Problem(197, 197, 64, 60, 60), multicast("reuse", [11, 10], 14, 2, out_subblock_h=2)),
+        ("dram_weights_2d", Problem(1024, 1024, 1024, b_mem="dram_width"), multicast("2d", [11, 8], 4, 3)),
+        ("dram_weights_2d", Problem(1024, 1024, 1024, b_mem="dram_width"), multicast("2d", [8, 8], 4, 4, block=(4, 2))),
+    ],
+)
+def test_each_reported_hazard_is_caught_by_its_rule(rule, problem, config):
+    assert rule in [each.name for each in MATMUL.broken_rules(problem, BOARDS["p150"], config)]

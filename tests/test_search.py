@@ -1,0 +1,158 @@
+"""The search and the proof, by replay of published timings."""
+
+import json
+import random
+import subprocess
+import sys
+
+import numpy as np
+import polars as pl
+import pytest
+from conftest import ROOT
+from problems import MATMUL
+
+from mmtune import store
+from mmtune.learn import dataset, train
+from mmtune.ops import Table
+from mmtune.ops.matmul import Problem
+from mmtune.runtime import ranker, statistics
+from mmtune.runtime.search import Search, neighbours, winner
+from mmtune.sweep import run, runners, spec, verify
+from mmtune.sweep.supervisor import Target
+
+KINDS = ("square", "tall", "wide", "decode", "attention", "non-power-of-two")
+
+
+def replay(rows, artifact, noise=0.023):
+    return runners.Replay(MATMUL, Target("n150", "replay"), artifact, rows.to_dicts(), noise)
+
+
+def with_configs(published, least):
+    return store.read([published]).filter(pl.len().over("problem_id") >= least)
+
+
+def test_normal_finds_the_best_of_837_in_16_with_a_model_that_never_saw_the_shape(published):
+    everything, dense = store.read([published]), with_configs(published, 100)
+    problem = Problem(**json.loads(dense["problem"][0]))
+    data = dataset.of(MATMUL, everything)
+    unseen = train.fit(data.take(data.column("shape") != dataset.shape_hash(MATMUL, problem)), train.Recipe())
+    runner, rows = replay(dense, unseen), {}
+    run.sweep(runner, problem, "id", run.Effort("normal", 16), rows, lambda: None)
+    found = winner([(json.loads(key), row["samples_ns"]) for key, row in rows.items()], 0)["config"]
+    assert len(rows) <= 16
+    assert dense["time_ns"].min() / runner.recorded_ns(found) > 0.97
+    assert not any(row["measured"] for row in rows.values())
+
+
+def bowl(noise=0.0):
+    """A space whose ranking is upside down, so that only climbing finds the bottom."""
+    table, rng, calls = Table.product(x=range(10), y=range(10)), random.Random(0), []
+
+    def measure(index, count):
+        calls.append(index)
+        return [(100 + 10 * abs(table.x[index] - 7) + 10 * abs(table.y[index] - 8)) * rng.gauss(1, noise) for _ in range(count)]
+
+    return Search(ranker.Ranking(table, np.ones(100), Table(), 0), measure), calls
+
+
+def test_the_efforts():
+    quick, normal, exhaustive = (bowl(0.01)[0].run(effort) for effort in ("quick", "normal", "exhaustive"))
+    assert sorted(quick.samples) == list(range(8))
+    assert normal.leaders()[0] == exhaustive.leaders()[0] == 78
+    assert set(neighbours(normal.ranking.candidates, 78)) == {68, 88, 77, 79} <= set(normal.samples)
+    assert len(normal.samples) < 50 < len(exhaustive.samples) == 100
+    assert len(exhaustive.samples[90]) == 3  # a clear loser
+
+
+def test_finalists_are_timed_in_turns():
+    search, calls = bowl()
+    search.try_all([1, 2])
+    calls.clear()
+    search.retime([1, 2])
+    assert calls == [1, 2] * 5
+
+
+def test_noise_is_seldom_called_a_win_and_a_real_gap_is():
+    rng = random.Random(0)
+
+    def samples(time_ns):
+        return [time_ns * rng.gauss(1, 0.023) for _ in range(15)]
+
+    assert sum(statistics.is_faster(samples(100), samples(100)) for _ in range(500)) < 5
+    assert sum(statistics.is_faster(samples(90), samples(100)) for _ in range(500)) > 490
+    tie = winner([({"family": "2d"}, [99.8] * 9), ({"family": "default"}, [100.0] * 9), ({"family": "reuse"}, [120.0] * 9)], 3)
+    assert (tie["config"], tie["ties"]) == ({"family": "default"}, 1)
+
+
+def kinds_of(p):
+    rows, sizes = p.M * p.batch_a, (p.M, p.K, p.N)
+    tests = (max(rows, p.N) <= 2 * min(rows, p.N), rows >= 8 * p.N, p.N >= 8 * rows, p.M <= 32, p.batch_b > 1, any(n & (n - 1) for n in sizes))
+    return {kind for kind, holds in zip(KINDS, tests, strict=True) if holds}
+
+
+def test_swept_picks_pass_verify_and_planted_ones_fail(published, model, capsys):
+    """As on a card: sweep, train, then verify with fresh noise."""
+    from mmtune.learn.model import with_entries
+    from mmtune.runtime.artifact import load
+
+    recorded, covered, caught = with_configs(published, 5), set(), 0
+    runner, swept = replay(recorded, load(model)), []
+    for problem in runner.recorded:
+        rows = {}
+        run.sweep(runner, problem, str(problem), run.Effort(), rows, lambda: None)
+        swept += [row | {"measured": True} for row in rows.values()]  # for this test only, the replay is the card
+    runner = replay(recorded, with_entries(MATMUL, load(model), store.frame(swept)))
+    for problem, rows in runner.recorded.items():
+        verdict = verify.verify(runner, problem)
+        assert (verdict.passed, verdict.basis) == (True, "measured"), problem
+        covered |= kinds_of(problem) if len(verdict.neighbours) >= 2 else set()
+        worst = max(rows, key=lambda row: row["time_ns"])
+        if worst["time_ns"] > 1.3 * verdict.time_ns and "default" not in worst["config"]:
+            planted = verify.verify(runner, problem, json.loads(worst["config"]))
+            assert not planted.passed, problem
+            caught += not planted.failure
+    assert caught >= 5
+    with capsys.disabled():
+        print(f"\nverify by replay: {len(runner.recorded)} problems; kinds not covered: {sorted(set(KINDS) - covered)}")
+    assert set(KINDS) - covered == {"decode", "attention"}
+
+
+def test_verify_prints_a_table_writes_json_and_fails_the_gate(cli, published, tmp_path):
+    from dataclasses import replace
+
+    from mmtune.ops.base import to_json
+    from mmtune.runtime import artifact, record, settings
+
+    rows = with_configs(published, 100)
+    slow = rows.sort("time_ns").row(-100, named=True)
+    (tmp_path / "spec.toml").write_text(record.spec_text("matmul", {slow["problem"]: 1}))
+    entry = {"config": json.loads(slow["config"]), "time_ns": 1, "noise": 0, "ties": 0, "timed": 1, "space_size": 1, "fingerprint": MATMUL.fingerprint()}
+    key = artifact.entry_key(store.chip_of_row(slow).key, to_json(Problem(**json.loads(slow["problem"]))))
+    replace(settings.artifact_for("matmul", slow["arch"]), winners={key: entry}, fingerprint=MATMUL.fingerprint()).save(tmp_path / "bad")
+    code, out, _ = cli(
+        *("verify", tmp_path / "spec.toml", "--board", "galaxy", "--timer", "replay", "--replay", published),
+        *("--artifact", tmp_path / "bad", "--json", tmp_path / "out.json"),
+    )
+    assert (code, "FASTER" in out, "replayed time" in out) == (1, True, True)
+    written = json.loads((tmp_path / "out.json").read_text())
+    assert (written["times"], written["problems"][0]["passed"]) == ("replayed", False)
+
+
+def test_the_card_suite_has_every_kind():
+    assert set().union(*map(kinds_of, spec.load(ROOT / "sweeps/verify.toml").problems)) == set(KINDS)
+
+
+@pytest.mark.card
+@pytest.mark.parametrize("index", range(6))
+def test_swept_picks_pass_verify_on_a_card(board, tmp_path, index):
+    from mmtune.ops.base import to_json
+    from mmtune.runtime.record import spec_text
+
+    one = tmp_path / "one.toml"
+    one.write_text(spec_text("matmul", {to_json(spec.load(ROOT / "sweeps/verify.toml").problems[index]): 1}))
+    for command in (
+        ["sweep", one, "--board", board, "--out", tmp_path / "data"],
+        ["train", tmp_path / "data", "--out", tmp_path / "model"],
+        ["verify", one, "--board", board, "--artifact", tmp_path / "model"],
+    ):
+        assert subprocess.run([sys.executable, "-m", "mmtune", *command], check=False).returncode == 0
