@@ -31,14 +31,19 @@ demo: $(READY)
 
 # A process gets one mock board, so each board is a run of its own.
 CHIPS := p150 n150 p100
+MESHES := galaxy-8x4-line t3k-2x4-line t3k-1x8-ring t3k-1x8-line n300-1x2-line p300-1x2-line
 test: $(READY)
-	$(MAKE) --no-print-directory --jobs 2 --keep-going --output-sync test-host $(addprefix test-on-,$(CHIPS))
+	$(MAKE) --no-print-directory --jobs 2 --keep-going --output-sync test-host $(addprefix test-on-,$(CHIPS)) \
+		$(addprefix test-mesh-,$(MESHES))
 
 test-host: $(READY)
-	$(BIN)/pytest -q -m "not device"
+	$(BIN)/pytest -q -m "not device and not mesh"
 
 test-on-%: $(READY)
 	$(BIN)/pytest -q -m device --board $*
+
+test-mesh-%: $(READY)
+	$(BIN)/pytest -q -m mesh $(join --board= --mesh= --fabric=,$(subst -, ,$*))
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -65,14 +70,16 @@ test-sim: $(READY)
 	$(BIN)/pytest -q -m sim --board $(or $(BOARD),p150)
 
 # DATA: measurement tables, Tracy reports, and folders of sweeps.
+OPS ?= matmul collective
 WORK := build/artifacts
-TABLES = $(filter %.csv %.gz,$(DATA))
-FOLDERS = $(if $(TABLES),$(WORK)/data) $(filter-out $(TABLES),$(DATA))
+TABLES = $(wildcard $(filter %.csv %.gz,$(DATA)))
+FOLDERS = $(if $(TABLES),$(WORK)/data) $(filter-out %.csv %.gz,$(DATA))
 artifacts: $(READY)
-	$(if $(DATA),,$(error name the data: make artifacts DATA="sweeps/published/matmul.csv my-sweeps"))
+	$(if $(DATA),,$(error name the data: make artifacts DATA="sweeps/published/*.csv my-sweeps"))
 	rm -rf $(WORK)
 	$(if $(TABLES),$(MMTUNE) import $(TABLES) --out $(WORK)/data)
-	$(MMTUNE) train $(FOLDERS) --op matmul --out $(WORK)/matmul
-	$(MMTUNE) evaluate $(WORK)/matmul $(FOLDERS) --html $(WORK)/matmul.html
-	for chip in wormhole_b0 blackhole; do \
-		$(MMTUNE) export $(WORK)/matmul --chip $$chip --out artifacts/matmul-$$chip.mmtune || exit; done
+	set -e; for op in $(OPS); do \
+		$(MMTUNE) train $(FOLDERS) --op $$op --out $(WORK)/$$op; \
+		$(MMTUNE) evaluate $(WORK)/$$op $(FOLDERS) --html $(WORK)/$$op.html; \
+		for chip in wormhole_b0 blackhole; do \
+			$(MMTUNE) export $(WORK)/$$op --chip $$chip --out artifacts/$$op-$$chip.mmtune; done; done

@@ -4,16 +4,37 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mmtune import mock as mock
-    from mmtune.runtime.api import explain as explain
-    from mmtune.runtime.api import linear as linear
-    from mmtune.runtime.api import matmul as matmul
-    from mmtune.runtime.decision import Decision as Decision
+    from mmtune import mock
+    from mmtune.layers.einsum import einsum
+    from mmtune.layers.scaled import scaled_matmul
+    from mmtune.runtime.advice import Advice
+    from mmtune.runtime.api import advise, explain, invalidate, linear, matmul, place, redistribute
+    from mmtune.runtime.decision import Decision
+    from mmtune.runtime.patch import patched
 
 __version__ = "0.1.0"
-_NEEDING_TTNN = {"matmul": "runtime.api", "linear": "runtime.api", "explain": "runtime.api"}
-_HOMES = _NEEDING_TTNN | {"Decision": "runtime.decision"}
-__all__ = [*_HOMES, "mock"]  # noqa: PLE0604
+__all__ = [
+    "Advice",
+    "Decision",
+    "advise",
+    "einsum",
+    "explain",
+    "invalidate",
+    "linear",
+    "matmul",
+    "mock",
+    "patched",
+    "place",
+    "redistribute",
+    "scaled_matmul",
+]
+_NEEDING_TTNN = {
+    **dict.fromkeys(("matmul", "linear", "explain", "advise", "place", "invalidate", "redistribute"), "runtime.api"),
+    "patched": "runtime.patch",
+    "einsum": "layers.einsum",
+    "scaled_matmul": "layers.scaled",
+}
+_HOMES = _NEEDING_TTNN | {"Decision": "runtime.decision", "Advice": "runtime.advice"}
 
 
 def __getattr__(name: str) -> Any:

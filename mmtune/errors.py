@@ -12,6 +12,10 @@ class ShapeError(RuntimeError):
     """Shapes that cannot be multiplied. A RuntimeError, as in torch."""
 
 
+class LabelError(ShapeError, InputError):
+    """A mesh tensor's label is contradicted by its rank or by the shapes."""
+
+
 class NoConfigError(RuntimeError):
     """No candidate passes the rules, which in practice means that L1 is full."""
 

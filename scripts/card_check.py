@@ -21,7 +21,10 @@ def steps(board):
     sweep = [*MMTUNE, "sweep", "sweeps/smoke.toml", "--board", board, "--effort", "quick", "--max-configs", "4"]
     yield "doctor", [*MMTUNE, "doctor"]
     yield "reset", Target(board, "trace").reset()
-    yield "values, the gate, traces, tune mode and verify", [*PYTEST, "-m", "card and not mesh", "--board", board, "--mesh", "1x1"]
+    yield (
+        "values, the gate, traces, tune mode and verify",
+        [*PYTEST, "-m", "card and not mesh", "--board", board, "--mesh", "1x1"],
+    )
     yield "trace timer", [*sweep, "--timer", "trace", "--out", f"{WORK}/trace"]
     if has_profiler():
         yield "profiler timer", [*sweep, "--timer", "profiler", "--out", f"{WORK}/profiler"]

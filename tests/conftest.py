@@ -63,9 +63,14 @@ def ttnn(device):
     """The real ttnn, with a device open and no picks remembered."""
     import ttnn
 
-    from mmtune.runtime import local, settings
+    from mmtune.ops import resources
+    from mmtune.runtime import local, plan, settings
 
     local.forget()
+    plan._decide.cache_clear()
+    for calls in resources.everywhere("calls"):
+        calls.clear()
+    mmtune.invalidate()
     settings._warned.clear()
     return ttnn
 
@@ -82,11 +87,13 @@ def shadow(ttnn, device):
 def cli(capsys, monkeypatch):
     """Run the command in this process. Returns its exit code, stdout and stderr."""
     from mmtune.cli import main
+    from mmtune.runtime import settings as runtime_settings
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["mmtune", *map(str, arguments)])
         with pytest.raises(SystemExit) as stop:
             main()
+        runtime_settings.prefer(None)
         return (stop.value.code or 0, *capsys.readouterr())
 
     return run
@@ -127,7 +134,9 @@ def faulty(monkeypatch, tmp_path):
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/plugins"))
 
     def spec(sizes, faults=False):
-        (tmp_path / "spec.toml").write_text(f'op = "faulty"\n[[problems]]\nsize = {sizes}\nfaults = {str(faults).lower()}')
+        (tmp_path / "spec.toml").write_text(
+            f'op = "faulty"\n[[problems]]\nsize = {sizes}\nfaults = {str(faults).lower()}'
+        )
         return tmp_path / "spec.toml"
 
     return spec

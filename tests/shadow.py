@@ -5,11 +5,13 @@ shadowed, and values are read from the device.
 """
 
 import math
+from contextlib import contextmanager
 
 import pytest
 import torch
 import ttnn
 
+import mmtune
 from mmtune.ops.chip import stand_in
 
 
@@ -76,9 +78,7 @@ class Shadow:
         for name, function in COLLECTIVE.items():
             self._wrap(name, lambda out, *a, _f=function, **k: self._keep(out, self._across(_f, *a, **k)))
         self._wrap("from_torch", self._uploaded)
-        self._wrap(
-            "zeros", lambda out, shape, **_: self._keep(out, [torch.zeros(tuple(shape))] * math.prod(self.shape))
-        )
+        self._wrap("zeros", lambda out, shape, *_: self._keep(out, [torch.zeros(tuple(shape))] * math.prod(self.shape)))
         self._wrap("copy", lambda out, source, target: self._keep(target, self.chips(source)))
         self._wrap("to_torch", lambda out, tensor, **_: self.chips(tensor)[0].to(out.dtype))
         self._wrap(
@@ -99,6 +99,14 @@ class Shadow:
             return self._values[id(tensor)][1]
         assert not self.active or not tensor.device(), "mmtune made this tensor with a ttnn function that has no shadow"
         return self._read(tensor)
+
+    @contextmanager
+    def briefly(self):
+        """Forget the tensors that are made inside, so that a long test doesn't keep them all."""
+        before = dict(self._values)
+        yield
+        self._values = before
+        mmtune.invalidate()
 
     def count(self, *names):
         return sum(name in names for name, _ in self.calls)

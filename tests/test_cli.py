@@ -45,7 +45,9 @@ def assert_one_line(result, cause):
 )
 def test_a_bad_spec(cli, tmp_path, text, cause):
     (tmp_path / "spec.toml").write_text(text)
-    assert_one_line(cli("sweep", tmp_path / "spec.toml", "--board", "n150", "--timer", "model", "--out", tmp_path / "out"), cause)
+    assert_one_line(
+        cli("sweep", tmp_path / "spec.toml", "--board", "n150", "--timer", "model", "--out", tmp_path / "out"), cause
+    )
     assert not (tmp_path / "out").exists()
 
 
@@ -55,10 +57,13 @@ def test_a_bad_spec(cli, tmp_path, text, cause):
         ("explain 32 32 32 --board n15", "did you mean 'n150'?"),
         ("explain 32 -32 32 --board n150", "K is -32"),
         ("explain 32 32 --board n150", "give M K N"),
-        ("explain 32 32 x --board n150", "'x'"),
+        ("explain 32 32 x --board n150", "valid integer"),
         ("explain 32 32 32 --board n150 --dtype fp16", "unknown dtype"),
         ("explain 16384 16384 32 --board n150 --a-mem l1", "put one in DRAM"),
-        ("explain 32 32 32 --board n150 --artifact ROOT/artifacts/matmul-blackhole.mmtune", "is for blackhole, not wormhole"),
+        (
+            "explain 32 32 32 --board n150 --artifact ROOT/artifacts/matmul-blackhole.mmtune",
+            "is for blackhole, not wormhole",
+        ),
         ("explain 32 32 32 --board n150 --artifact ROOT/LICENSE", "no artifact"),
         ("train TMP --out TMP/model", "no measurements"),
         ("train ROOT/sweeps/published/matmul.csv --out TMP/model", "mmtune import"),
@@ -69,7 +74,9 @@ def test_a_bad_spec(cli, tmp_path, text, cause):
     ],
 )
 def test_a_bad_command(cli, tmp_path, command, cause):
-    assert_one_line(cli(*(word.replace("ROOT", str(ROOT)).replace("TMP", str(tmp_path)) for word in command.split())), cause)
+    assert_one_line(
+        cli(*(word.replace("ROOT", str(ROOT)).replace("TMP", str(tmp_path)) for word in command.split())), cause
+    )
     assert not list(tmp_path.iterdir())
 
 
@@ -82,7 +89,9 @@ def test_a_real_timer_is_refused_without_a_card(cli, tmp_path, monkeypatch, vari
 
 def test_spellings(cli):
     spellings = (("bf16", "n150"), ("bfloat16", "N150"), ("BFLOAT16", "n150d"), ("ttnn.bfloat16", "n150"))
-    outputs = {cli("explain", 2048, 4096, 14336, "--dtype", dtype, "--board", board, "--json")[1] for dtype, board in spellings}
+    outputs = {
+        cli("explain", 2048, 4096, 14336, "--dtype", dtype, "--board", board, "--json")[1] for dtype, board in spellings
+    }
     assert len(outputs) == 1
     explained = json.loads(outputs.pop())
     assert (explained["predicted_is"], len(explained["runners_up"])) == ("modelled", 3)
@@ -145,7 +154,9 @@ def test_the_audit_finds_a_rule_that_drifted(monkeypatch):
 def test_mock_runs_any_program_in_its_own_cache_and_passes_on_its_exit_code(tmp_path):
     program = "import os, ttnn; ttnn.open_device(device_id=0); print(ttnn.get_arch_name(), os.environ['TT_METAL_CACHE']); exit(7)"
     command = [sys.executable, "-m", "mmtune", "mock", "--board", "P100", "--", sys.executable, "-c", program]
-    done = subprocess.run(["env", f"TT_METAL_CACHE={tmp_path}", *command], capture_output=True, text=True, cwd=tmp_path, check=False)
+    done = subprocess.run(
+        ["env", f"TT_METAL_CACHE={tmp_path}", *command], capture_output=True, text=True, cwd=tmp_path, check=False
+    )
     arch, cache = done.stdout.split()[:2]
     assert (done.returncode, arch, "zeros" in done.stderr) == (7, "blackhole", True)
     assert not list(tmp_path.iterdir())

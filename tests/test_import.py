@@ -22,13 +22,26 @@ def report(logical=True):
     """A made-up Tracy report, in the newer layout or the older."""
 
     def op(code, time_ns, config="std::nullopt", device=0, transposed=False):
-        attributes = {"compute_kernel_config": COMPUTE, "program_config": config, "transpose_b": str(transposed).lower()}
-        row = {"OP CODE": code, "DEVICE ID": device, "ATTRIBUTES": str(attributes).replace(",", ";"), "DEVICE KERNEL DURATION [ns]": time_ns}
+        attributes = {
+            "compute_kernel_config": COMPUTE,
+            "program_config": config,
+            "transpose_b": str(transposed).lower(),
+        }
+        row = {
+            "OP CODE": code,
+            "DEVICE ID": device,
+            "ATTRIBUTES": str(attributes).replace(",", ";"),
+            "DEVICE KERNEL DURATION [ns]": time_ns,
+        }
         row |= {"DEVICE FW START CYCLE": 1000, "DEVICE FW END CYCLE": 2350, "DEVICE FW DURATION [ns]": 1000}
         b = (1, 1, 4096, 256) if transposed else (1, 1, 256, 4096)
         for tensor, shape in (("INPUT_0", (1, 1, 19, 256)), ("INPUT_1", b), ("OUTPUT_0", (1, 1, 19, 4096))):
             for axis, size in zip("WZYX", shape, strict=True):
-                row |= {f"{tensor}_{axis}_PAD[LOGICAL]": f"{max(size, 32)}[{size}]"} if logical else {f"{tensor}_{axis}": size}
+                row |= (
+                    {f"{tensor}_{axis}_PAD[LOGICAL]": f"{max(size, 32)}[{size}]"}
+                    if logical
+                    else {f"{tensor}_{axis}": size}
+                )
             row |= {f"{tensor}_DATATYPE": "BFLOAT16", f"{tensor}_MEMORY": "DEV_1_DRAM_INTERLEAVED"}
         return row
 
@@ -58,10 +71,25 @@ def test_a_tracy_report(tmp_path, logical):
     result = importer.read(tmp_path / "ops.csv")
     explicit, default = result.rows.to_dicts()
     assert result.skipped == {"not a matmul": 1, "no device time": 1, "a program config outside the tuned space": 1}
-    assert (explicit["time_ns"], explicit["arch"], explicit["detail"], default["detail"]) == (9100, "blackhole", "device 0", "device 1")
-    expected = {"M": 19, "K": 256, "N": 4096, "activation": "relu", "fidelity": "HiFi4", "fp32_dest_acc": True, "packer_l1_acc": False}
+    assert (explicit["time_ns"], explicit["arch"], explicit["detail"], default["detail"]) == (
+        9100,
+        "blackhole",
+        "device 0",
+        "device 1",
+    )
+    expected = {
+        "M": 19,
+        "K": 256,
+        "N": 4096,
+        "activation": "relu",
+        "fidelity": "HiFi4",
+        "fp32_dest_acc": True,
+        "packer_l1_acc": False,
+    }
     assert expected.items() <= json.loads(explicit["problem"]).items()
-    assert {"family": "1d_in0", "compute_with_storage_grid_size": [8, 8], "per_core_N": 2}.items() <= json.loads(explicit["config"]).items()
+    assert {"family": "1d_in0", "compute_with_storage_grid_size": [8, 8], "per_core_N": 2}.items() <= json.loads(
+        explicit["config"]
+    ).items()
     assert {"K": 256, "N": 4096, "transpose_b": True}.items() <= json.loads(default["problem"]).items()
 
 

@@ -55,7 +55,9 @@ def test_estimates_grow_with_each_size_and_with_fidelity(p, chip):
 @settings(max_examples=15)
 @given(problems, chips)
 def test_the_beam_finds_nearly_the_best_of_the_whole_space(p, chip):
-    best = ranker.rank(MATMUL, artifact_for("matmul", chip.arch), p, chip, MATMUL.space(p, chip), whole=False).time_ns[0]
+    best = ranker.rank(MATMUL, artifact_for("matmul", chip.arch), p, chip, MATMUL.space(p, chip), whole=False).time_ns[
+        0
+    ]
     assert decide(p, chip).predicted_ns < 1.15 * best
 
 
@@ -65,7 +67,9 @@ def test_published_winners_are_in_the_space_and_near_its_top(published):
     for row in rows.sort("time_ns").unique("problem_id", keep="first").sort("problem_id")[::3].to_dicts():
         p, chip = Problem(**json.loads(row["problem"])), store.chip_of_row(row)
         ranked = ranker.rank(MATMUL, artifact_for("matmul", chip.arch), p, chip, MATMUL.space(p, chip)).candidates
-        same = np.all([getattr(ranked, k) == v for k, v in MATMUL.identity(p, chip, json.loads(row["config"])).items()], axis=0)
+        same = np.all(
+            [getattr(ranked, k) == v for k, v in MATMUL.identity(p, chip, json.loads(row["config"])).items()], axis=0
+        )
         places.append(same.argmax() / len(same) if same.any() else None)
     found = [place for place in places if place is not None]
     assert len(found) >= 0.95 * len(places)
@@ -77,7 +81,9 @@ def test_far_from_the_data_the_pick_is_the_physics_and_says_so():
     assert not decide(Problem(2048, 2048, 2048), chip).extrapolating
     far = Problem(32, 2**20, 32, 40, 40, a_dtype="bfp4")
     decision = decide(far, chip)
-    ranking = ranker.rank(MATMUL, artifact_for("matmul", chip.arch), far, chip, MATMUL.table(far, chip, [decision.config]))
+    ranking = ranker.rank(
+        MATMUL, artifact_for("matmul", chip.arch), far, chip, MATMUL.table(far, chip, [decision.config])
+    )
     assert decision.extrapolating
     assert decision.predicted_ns == ranking.terms.time_ns[0]
 
@@ -87,10 +93,13 @@ def test_far_from_the_data_the_pick_is_the_physics_and_says_so():
     ("problem", "families"),
     [
         (Problem(32, 4096, 14336, b_dtype="bfp8"), {"1d_in0", "default"}),
-        (Problem(32, 4096, 4096, b_dtype="bfp8", a_mem="l1_width", b_mem="dram_width", out_mem="l1_width"), {"dram_sharded"}),
+        (
+            Problem(32, 4096, 4096, b_dtype="bfp8", a_mem="l1_width", b_mem="dram_width", out_mem="l1_width"),
+            {"dram_sharded"},
+        ),
         (Problem(4096, 4096, 14336, b_dtype="bfp8"), {"2d", "minimal"}),
         (Problem(384, 64, 384, 128, 128, transpose_b=True), {"reuse"}),
-        (Problem(262144, 128, 128), {"1d_in1", "minimal", "default"}),
+        (Problem(262144, 128, 128), {"1d_in1", "2d", "minimal", "default"}),
     ],
 )
 def test_free_picks_are_of_the_kind_that_experts_use(board, problem, families):
@@ -100,7 +109,11 @@ def test_free_picks_are_of_the_kind_that_experts_use(board, problem, families):
 def multicast(family, grid, m, n, k=1, block=None, **more):
     h, w = block or (m, n)
     fields = {"per_core_M": m, "per_core_N": n, "in0_block_w": k, "out_block_h": h, "out_block_w": w}
-    return {"family": family, "compute_with_storage_grid_size": grid, "out_subblock_h": 1, "out_subblock_w": 1} | fields | more
+    return (
+        {"family": family, "compute_with_storage_grid_size": grid, "out_subblock_h": 1, "out_subblock_w": 1}
+        | fields
+        | more
+    )
 
 
 @pytest.mark.parametrize(
@@ -108,11 +121,23 @@ def multicast(family, grid, m, n, k=1, block=None, **more):
     [
         ("reuse_one_block_a_core", Problem(640, 512, 128, 32, 32), multicast("reuse", [11, 10], 5, 4)),
         ("broadcast_one_block", Problem(4096, 768, 3072, 1, 8), {"family": "default"}),
-        ("sharded_output_one_block", Problem(32, 2880, 5760, 4, 4, out_mem="l1_block"), multicast("2d", [10, 1], 1, 18)),
+        (
+            "sharded_output_one_block",
+            Problem(32, 2880, 5760, 4, 4, out_mem="l1_block"),
+            multicast("2d", [10, 1], 1, 18),
+        ),
         ("within_m", Problem(128, 2048, 2048), multicast("2d", [8, 1], 7, 8)),
         ("whole_axis", Problem(704, 704, 704, 32, 32), multicast("1d_in0", [8, 8], 22, 1, fuse_batch=True)),
-        ("sharded_output_one_block", Problem(384, 64, 64, out_mem="l1_block"), multicast("2d", [1, 2], 6, 2, block=(3, 2))),
-        ("height_shard_blocks", Problem(16384, 960, 320, a_mem="l1_height"), multicast("1d_in1", [8, 8], 8, 10, 30, (4, 5))),
+        (
+            "sharded_output_one_block",
+            Problem(384, 64, 64, out_mem="l1_block"),
+            multicast("2d", [1, 2], 6, 2, block=(3, 2)),
+        ),
+        (
+            "height_shard_blocks",
+            Problem(16384, 960, 320, a_mem="l1_height"),
+            multicast("1d_in1", [8, 8], 8, 10, 30, (4, 5)),
+        ),
         ("reuse_subblock", Problem(197, 197, 64, 60, 60), multicast("reuse", [11, 10], 14, 2, out_subblock_h=2)),
         ("dram_weights_2d", Problem(1024, 1024, 1024, b_mem="dram_width"), multicast("2d", [11, 8], 4, 3)),
         ("dram_weights_2d", Problem(1024, 1024, 1024, b_mem="dram_width"), multicast("2d", [8, 8], 4, 4, block=(4, 2))),

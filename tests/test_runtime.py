@@ -198,7 +198,10 @@ def test_recording_gives_a_spec_with_counts_and_adds_to_an_earlier_one(ttnn, dev
     from mmtune.sweep import spec
 
     monkeypatch.setenv("MMTUNE_RECORD", str(tmp_path / "met.toml"))
-    problems = [MATMUL.concrete(Problem(64, 256, 96, a_mem="l1_width"), chip_of(device)), Problem(32, 64, 64, bias=True)]
+    problems = [
+        MATMUL.concrete(Problem(64, 256, 96, a_mem="l1_width"), chip_of(device)),
+        Problem(32, 64, 64, bias=True),
+    ]
     for _ in range(2):
         for problem in (problems[0], problems[0], problems[1]):
             call(ttnn, problem, MATMUL.operands(problem, device, None))
@@ -206,7 +209,10 @@ def test_recording_gives_a_spec_with_counts_and_adds_to_an_earlier_one(ttnn, dev
         record._unsaved.clear()
         local.forget()
     assert spec.load(tmp_path / "met.toml").problems == problems
-    assert [line for line in (tmp_path / "met.toml").read_text().splitlines() if "calls" in line] == ["calls = 4", "calls = 2"]
+    assert [line for line in (tmp_path / "met.toml").read_text().splitlines() if "calls" in line] == [
+        "calls = 4",
+        "calls = 2",
+    ]
     (tmp_path / "met.toml").write_text("# mine")
     with pytest.raises(ValueError, match="would be lost"):
         mmtune.matmul(*operands(device, 32, 32, 32))

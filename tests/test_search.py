@@ -50,7 +50,10 @@ def bowl(noise=0.0):
 
     def measure(index, count):
         calls.append(index)
-        return [(100 + 10 * abs(table.x[index] - 7) + 10 * abs(table.y[index] - 8)) * rng.gauss(1, noise) for _ in range(count)]
+        return [
+            (100 + 10 * abs(table.x[index] - 7) + 10 * abs(table.y[index] - 8)) * rng.gauss(1, noise)
+            for _ in range(count)
+        ]
 
     return Search(ranker.Ranking(table, np.ones(100), Table(), 0), measure), calls
 
@@ -80,13 +83,22 @@ def test_noise_is_seldom_called_a_win_and_a_real_gap_is():
 
     assert sum(statistics.is_faster(samples(100), samples(100)) for _ in range(500)) < 5
     assert sum(statistics.is_faster(samples(90), samples(100)) for _ in range(500)) > 490
-    tie = winner([({"family": "2d"}, [99.8] * 9), ({"family": "default"}, [100.0] * 9), ({"family": "reuse"}, [120.0] * 9)], 3)
+    tie = winner(
+        [({"family": "2d"}, [99.8] * 9), ({"family": "default"}, [100.0] * 9), ({"family": "reuse"}, [120.0] * 9)], 3
+    )
     assert (tie["config"], tie["ties"]) == ({"family": "default"}, 1)
 
 
 def kinds_of(p):
     rows, sizes = p.M * p.batch_a, (p.M, p.K, p.N)
-    tests = (max(rows, p.N) <= 2 * min(rows, p.N), rows >= 8 * p.N, p.N >= 8 * rows, p.M <= 32, p.batch_b > 1, any(n & (n - 1) for n in sizes))
+    tests = (
+        max(rows, p.N) <= 2 * min(rows, p.N),
+        rows >= 8 * p.N,
+        p.N >= 8 * rows,
+        p.M <= 32,
+        p.batch_b > 1,
+        any(n & (n - 1) for n in sizes),
+    )
     return {kind for kind, holds in zip(KINDS, tests, strict=True) if holds}
 
 
@@ -126,9 +138,19 @@ def test_verify_prints_a_table_writes_json_and_fails_the_gate(cli, published, tm
     rows = with_configs(published, 100)
     slow = rows.sort("time_ns").row(-100, named=True)
     (tmp_path / "spec.toml").write_text(record.spec_text("matmul", {slow["problem"]: 1}))
-    entry = {"config": json.loads(slow["config"]), "time_ns": 1, "noise": 0, "ties": 0, "timed": 1, "space_size": 1, "fingerprint": MATMUL.fingerprint()}
+    entry = {
+        "config": json.loads(slow["config"]),
+        "time_ns": 1,
+        "noise": 0,
+        "ties": 0,
+        "timed": 1,
+        "space_size": 1,
+        "fingerprint": MATMUL.fingerprint(),
+    }
     key = artifact.entry_key(store.chip_of_row(slow).key, to_json(Problem(**json.loads(slow["problem"]))))
-    replace(settings.artifact_for("matmul", slow["arch"]), winners={key: entry}, fingerprint=MATMUL.fingerprint()).save(tmp_path / "bad")
+    replace(settings.artifact_for("matmul", slow["arch"]), winners={key: entry}, fingerprint=MATMUL.fingerprint()).save(
+        tmp_path / "bad"
+    )
     code, out, _ = cli(
         *("verify", tmp_path / "spec.toml", "--board", "galaxy", "--timer", "replay", "--replay", published),
         *("--artifact", tmp_path / "bad", "--json", tmp_path / "out.json"),

@@ -22,7 +22,9 @@ def knobs(folder):
 
 def all_rows(folder):
     """Read file by file, so that a doubled row would show."""
-    return sorted((row["problem"], row["config"]) for file in folder.glob("*.parquet") for row in store.read_file(file).to_dicts())
+    return sorted(
+        (row["problem"], row["config"]) for file in folder.glob("*.parquet") for row in store.read_file(file).to_dicts()
+    )
 
 
 def start(*arguments):
@@ -31,11 +33,33 @@ def start(*arguments):
 
 def test_each_fault_is_recorded_reset_and_denied(cli, faulty, tmp_path):
     resets = tmp_path / "resets; echo no"
-    reset = shlex.join([sys.executable, "-c", "import sys; print(sys.argv[2], file=open(sys.argv[1], 'a'))", str(resets), "{card}"])
-    arguments = ["--out", tmp_path / "data", "--effort", "exhaustive", "--timeout", 4, "--card", 3, "--reset-command", reset]
+    reset = shlex.join(
+        [sys.executable, "-c", "import sys; print(sys.argv[2], file=open(sys.argv[1], 'a'))", str(resets), "{card}"]
+    )
+    arguments = [
+        "--out",
+        tmp_path / "data",
+        "--effort",
+        "exhaustive",
+        "--timeout",
+        4,
+        "--card",
+        3,
+        "--reset-command",
+        reset,
+    ]
     assert cli("sweep", faulty(8, faults=True), *arguments)[0] == 0
     rows = knobs(tmp_path / "data")
-    assert [rows[knob]["status"] for knob in range(8)] == ["ok", "hang", "crash", "wrong", "crash", "refused", "ok", "ok"]
+    assert [rows[knob]["status"] for knob in range(8)] == [
+        "ok",
+        "hang",
+        "crash",
+        "wrong",
+        "crash",
+        "refused",
+        "ok",
+        "ok",
+    ]
     assert "SIGSEGV" in rows[2]["detail"]
     assert "SIGKILL" in rows[4]["detail"]
     assert rows[3]["time_ns"] is None
@@ -43,7 +67,9 @@ def test_each_fault_is_recorded_reset_and_denied(cli, faulty, tmp_path):
     assert cli("train", tmp_path / "data", "--out", tmp_path / "model")[0] == 0
     model = artifact.load(tmp_path / "model")
     assert [sorted(config["knob"] for config in configs) for configs in model.denied.values()] == [[1, 2, 3, 4]]
-    assert [(entry["config"], entry["timed"], entry["space_size"]) for entry in model.winners.values()] == [({"knob": 6}, 3, 8)]
+    assert [(entry["config"], entry["timed"], entry["space_size"]) for entry in model.winners.values()] == [
+        ({"knob": 6}, 3, 8)
+    ]
 
 
 def test_a_card_that_stays_dead_stops_the_sweep_and_keeps_its_rows(cli, faulty, tmp_path, monkeypatch):
@@ -62,7 +88,9 @@ def test_a_stopped_sweep_resumes_with_no_row_lost_or_doubled(cli, faulty, tmp_pa
     while len(list(data.glob("*.parquet"))) < 2:
         assert sweep.poll() is None
         time.sleep(0.01)
-    workers = [pid for task in Path(f"/proc/{sweep.pid}/task").iterdir() for pid in (task / "children").read_text().split()]
+    workers = [
+        pid for task in Path(f"/proc/{sweep.pid}/task").iterdir() for pid in (task / "children").read_text().split()
+    ]
     sweep.send_signal(stop)
     assert "Traceback" not in sweep.communicate(timeout=60)[1]  # the pipe closes only once the worker is gone too
     before = store.read([data])
@@ -125,7 +153,12 @@ def test_tune_mode_times_once_across_threads_and_processes_and_again_for_a_new_b
     from concurrent.futures import ThreadPoolExecutor
 
     log = tmp_path / "log"
-    environment = {"MMTUNE_MODE": "tune", "XDG_CACHE_HOME": str(tmp_path), "FAULTY_LOG": str(log), "FAULTY_FASTEST": "2"}
+    environment = {
+        "MMTUNE_MODE": "tune",
+        "XDG_CACHE_HOME": str(tmp_path),
+        "FAULTY_LOG": str(log),
+        "FAULTY_FASTEST": "2",
+    }
     assert list(ThreadPoolExecutor(2).map(lambda _: python(TUNE, **environment), range(2))) == ["('measured', 2)\n"] * 2
     assert len(log.read_text().splitlines()) == 1 + 6  # the baseline, and the top six
     assert python(TUNE, **environment | {"FAULTY_BUILD": "2+b", "FAULTY_FASTEST": "4"}) == "('measured', 4)\n"
@@ -146,7 +179,7 @@ def test_retrain_replaces_an_artifact_only_with_one_that_is_no_worse(cli, faulty
         code, out, _ = cli("retrain", spec, "--work", tmp_path / "work", "--artifact", path)
     assert (code, "is kept" in out, path.read_bytes()) == (1, True, old)
     code, out, _ = cli("retrain", spec, "--work", tmp_path / "work", "--artifact", path)
-    assert (code, "went from 1 to 2" in out) == (0, True)
+    assert (code, "went from 1 to 2" in out) == (0, True), out
     new = artifact.load(path)
     assert new.fingerprint == "2+b"
     assert {entry["config"]["knob"] for entry in new.winners.values()} == {1}

@@ -5,7 +5,7 @@ import warnings
 
 import typer
 
-from mmtune.cli import boards, explain, learn, sweep, upkeep
+from mmtune.cli import advise, boards, explain, learn, sweep, upkeep
 from mmtune.cli.common import say
 from mmtune.errors import CardLostError, FallbackError, InputError, NoConfigError
 
@@ -20,15 +20,26 @@ _NEGATIVE_NUMBERS = {"ignore_unknown_options": True}
 app.command(context_settings=_NEGATIVE_NUMBERS)(explain.explain)
 app.command()(sweep.sweep)
 app.command("import")(sweep.import_)
-for _command in (learn.train, learn.evaluate, learn.export, learn.predict, sweep.verify, sweep.audit, upkeep.doctor, upkeep.retrain):
+for _command in (
+    learn.train,
+    learn.evaluate,
+    learn.export,
+    learn.predict,
+    sweep.verify,
+    sweep.audit,
+    advise.advise,
+    upkeep.doctor,
+    upkeep.retrain,
+):
     app.command()(_command)
-app.command(context_settings={"allow_interspersed_args": False})(boards.mock)
+for _wrapper in (boards.mock, advise.run):
+    app.command(context_settings={"allow_interspersed_args": False})(_wrapper)
 
 
 def main() -> None:
     warnings.showwarning = lambda message, *_, **__: say(str(message))
     try:
-        sys.exit(app(prog_name="mmtune", standalone_mode=False))
+        sys.exit(int(app(prog_name="mmtune", standalone_mode=False) or 0))
     except (InputError, NoConfigError, FallbackError) as error:
         _fail(str(error), 2)
     except OSError as error:

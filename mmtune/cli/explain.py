@@ -11,8 +11,9 @@ from mmtune import ops
 from mmtune.cli.common import ArtifactFile, AsJson, Board, microseconds, print_json, print_table
 from mmtune.errors import InputError, unknown
 from mmtune.ops import Config, Op
-from mmtune.ops.chip import board_named
-from mmtune.runtime import selector, settings
+from mmtune.ops.chip import MESH_SHAPES, board_named
+from mmtune.ops.device import check_mesh
+from mmtune.runtime import advice, plan, plan_op, selector, settings
 from mmtune.runtime.decision import Decision
 
 Text = Annotated[str | None, typer.Option(show_default=False)]
@@ -37,6 +38,15 @@ def explain(
         list[str] | None, typer.Option("--set", help="Any field of the problem, as in a spec: bias=true.")
     ] = None,
     op: Annotated[str, typer.Option(help="Another op takes its own sizes.")] = "matmul",
+    mesh: Annotated[
+        str | None, typer.Option(help="Such as 2x4, or 1x1 for one chip. Default: the whole board.")
+    ] = None,
+    ring: Annotated[bool, typer.Option("--ring", help="The mesh has a ring fabric.")] = False,
+    a_on: Annotated[
+        str, typer.Option(help="On a mesh: replicate, batch, M or K; or one for each axis, as M,K.")
+    ] = "replicate",
+    b_on: Annotated[str, typer.Option(help="host, replicate, batch, K or N.")] = "host",
+    out_on: Annotated[str | None, typer.Option(help="replicate, batch, M or N. Default: the cheapest.")] = None,
     as_json: AsJson = False,
     artifact: ArtifactFile = None,
 ) -> None:
@@ -45,9 +55,21 @@ def explain(
     named = {"a_dtype": dtype, "b_dtype": b_dtype, "out_dtype": out_dtype, "a_mem": a_mem, "b_mem": b_mem}
     named |= {"out_mem": out_mem, "fidelity": fidelity}
     fields = {k: v for k, v in (named | {"batch_a": batch, "batch_b": batch_b}).items() if v is not None}
-    problem = tuned.concrete(_problem(tuned, sizes, fields | dict(map(_setting, more or ()))), chip)
-    chip = tuned.loaded(problem, chip)
-    decision = selector.decide(tuned, problem, chip, settings.artifact_for(op, chip.arch, artifact))
+    if artifact:
+        settings.artifact_for(op, chip.arch, artifact)  # a wrong one is an error here
+    settings.prefer(artifact)
+    problem = _problem(tuned, sizes, fields | dict(map(_setting, more or ())))
+    shape = plan_op.mesh_named(mesh) if mesh else MESH_SHAPES.get(chip.board, (1, 1))
+    check_mesh(chip.board, shape)
+    if op == "matmul" and shape != (1, 1):
+        request = plan_op.request_named(problem, plan_op.board_mesh(chip, shape, ring), a_on, b_on, out_on)
+        decision, tips = plan.plans(request)[0].decision, advice.for_mesh(request)
+    else:
+        problem = tuned.concrete(problem, chip)
+        decision = selector.decide(tuned, problem, tuned.loaded(problem, chip))
+        tips = advice.for_chip(problem, chip) if op == "matmul" else []
+    problem, chip = decision.problem, decision.chip
+    tuned = ops.get(decision.tuned_op)
     candidates = tuned.candidates(problem, chip)
     size = int(tuned.valid(problem, chip, candidates).sum())
     counts = (
@@ -56,7 +78,9 @@ def explain(
     )
     rejected = [{"rule": rule.name, "reason": rule.reason, "candidates": count} for rule, count in counts if count]
     if as_json:
-        print_json(decision.to_json() | {"space_size": size, "rejected": rejected})
+        print_json(
+            decision.to_json() | {"space_size": size, "rejected": rejected, "advice": [vars(tip) for tip in tips]}
+        )
         return
     _print(decision, size)
     if rejected:
@@ -66,6 +90,9 @@ def explain(
             ([r["rule"], f"{r['candidates']:,}", r["reason"]] for r in rejected),
         )
     print(decision.code)
+    for title, changes in (("Advice", False), ("Advice that changes the result's precision", True)):
+        if chosen := [tip for tip in tips if tip.changes_result == changes]:
+            print(f"\n{title} (times are modelled)", *chosen, sep="\n\n")
 
 
 def _setting(text: str) -> tuple[str, Any]:
@@ -94,7 +121,9 @@ def brief(config: Config) -> str:
 
 
 def _print(d: Decision, size: int) -> None:
-    print(f"{d.problem} on {d.chip.board}\n")
+    print(f"{d.problem} on {'each chip of ' * bool(d.placements)}{d.chip.board}\n")
+    if d.placements:
+        print("placements  " + "; ".join(f"{name} {where}" for name, where in d.placements.items()))
     print(f"pick        {d.op}, {d.family} {brief(d.config)}")
     print(f"basis       {d.basis}: {d.reason}, among {size:,} candidates")
     print(
@@ -104,5 +133,11 @@ def _print(d: Decision, size: int) -> None:
     if d.measurement:
         print(f"            {microseconds(d.measurement['time_ns'])}, measured")
     print(f"bottleneck  {d.bottleneck or 'unknown: the op has no cost model'}\n")
+    if len(d.steps) > 1:
+        print_table(
+            "Steps",
+            ["step", "time", ""],
+            ([s.name, microseconds(s.predicted_ns), "measured" if s.measured else "modelled"] for s in d.steps),
+        )
     rows = ([str(config.get("family", "")), microseconds(time_ns), brief(config)] for config, time_ns in d.runners_up)
     print_table("Runners-up", ["family", "modelled", "config"], rows)

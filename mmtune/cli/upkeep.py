@@ -23,7 +23,12 @@ def doctor(board: AnyBoard = None, artifact: ArtifactFile = None, as_json: AsJso
 
     op, on_card = ops.get("matmul"), bool(ttnn_version()) and has_card() and not stand_in()
     board = board or (detected_board() if on_card else None)
-    timers = ["replay"] + ["model"] * bool(ttnn_version()) + ["trace"] * on_card + ["profiler"] * (on_card and has_profiler())
+    timers = (
+        ["replay"]
+        + ["model"] * bool(ttnn_version())
+        + ["trace"] * on_card
+        + ["profiler"] * (on_card and has_profiler())
+    )
     findings = {
         "mmtune": __version__,
         "ttnn": op.fingerprint() or "not installed; the `ttnn` extra adds it, on Python 3.10 or 3.12",
@@ -112,5 +117,7 @@ def retrain(
     if comparison.no_worse:
         current.save(work / "previous.mmtune")
         model.exported(work / "model", arch if len(current.constants) == 1 else None).save(path)
-    print(f"{path} is replaced; the old one is {work / 'previous.mmtune'}" if comparison.no_worse else f"{path} is kept")
+    print(
+        f"{path} is replaced; the old one is {work / 'previous.mmtune'}" if comparison.no_worse else f"{path} is kept"
+    )
     raise typer.Exit(drifted or not comparison.no_worse)

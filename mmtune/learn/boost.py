@@ -16,10 +16,10 @@ HUBER = 0.08
 """The log error beyond which a row pulls no harder."""
 PARAMETERS = {
     "learning_rate": 0.15,
-    "max_depth": 5,
-    "num_leaves": 20,
+    "max_depth": 6,
+    "num_leaves": 32,
     "min_data_in_leaf": 5,
-    "lambda_l2": 5.0,
+    "lambda_l2": 10.0,
     "feature_fraction": 0.5,
     "extra_trees": True,
     "use_missing": False,

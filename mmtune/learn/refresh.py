@@ -45,7 +45,9 @@ def refreshed(op: Op[Any], rows: pl.DataFrame, current: Artifact, folder: Path) 
     # The current artifact has no overhead for these rows' clock, so neither side is given one.
     scored = evaluate.with_predictions(data, predicted, estimated, predicted), evaluate.held_out(data, new, recipe)
     method = "Folds by shape over the installed build's timings, each starting from the previous artifact."
-    reports = [evaluate.report(data, each.with_columns(on_clock_ns="predicted_ns").filter(judged), method) for each in scored]
+    reports = [
+        evaluate.report(data, each.with_columns(on_clock_ns="predicted_ns").filter(judged), method) for each in scored
+    ]
     if not reports[0]["measured"]["problems"]:
         raise InputError("no problem has two timed configs to compare; sweep more")
     model.keep_evaluation(folder, new, reports[1])

@@ -37,9 +37,8 @@ def tables(summary: dict[str, Any]) -> list[tuple[str, list[str], list[list[str]
     """Each is a title, a header and rows."""
     least = summary["least_explicit_configs"]
     title = "Share of the best time" + (f", on problems with {least} or more explicit configs" if least else "")
-    main = [[name, *_cells(summary["baselines"][key])] for key, name in _BASELINES.items()] + [
-        ["mmtune", *_cells(summary)]
-    ]
+    scores = {name: summary["baselines"][key] for key, name in _BASELINES.items()} | {"mmtune": summary}
+    main = [[name, *_cells(each)] for name, each in scores.items() if each["problems"]]
     others = {
         "mmtune, on few configs and the default": summary["few_configs_with_default"],
         "mmtune, where tt-mlir's rule was timed": summary["against_tt_mlir"]["mmtune"],

@@ -12,7 +12,12 @@ from mmtune.ops.table import Table
 __all__ = ["Chip", "Config", "Constant", "Op", "Rule", "Table", "get"]
 
 GROUP = "mmtune.ops"
-_BUILT_IN = {"matmul": "mmtune.ops.matmul:Matmul"}
+_BUILT_IN = {
+    "matmul": "mmtune.ops.matmul:Matmul",
+    "collective": "mmtune.ops.collective:Collective",
+    "fused": "mmtune.ops.fused:Fused",
+    "mesh_plan": "mmtune.runtime.plan_op:MeshPlan",
+}
 
 
 @cache

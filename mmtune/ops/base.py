@@ -63,6 +63,8 @@ class Op(ABC, Generic[P]):
     """Features in which the learned time may only rise (1) or fall (-1)."""
     preset_options: tuple[str, ...] = ()
     """The keys of a spec that `presets` takes."""
+    is_learned = True
+    """If not, its estimate is all that it needs, and the lack of an artifact is no fallback."""
     on_host = False
     """The op runs on the host's CPU. Its board is `cpu`, its timer `wall`, and its tensors are torch's."""
     kernel_folders: tuple[str, ...] = ()
@@ -167,7 +169,7 @@ class Op(ABC, Generic[P]):
             (problem, self.decode(space.row(int(np.argmax(getattr(space, "is_default", 0)))))) if len(space) else None
         )
 
-    def mesh(self, problem: P) -> tuple[tuple[int, int], str | None]:
+    def mesh(self, problem: P, board: str) -> tuple[tuple[int, int], str | None]:
         """The mesh and the fabric that the problem runs on."""
         return (1, 1), None
 

@@ -11,6 +11,11 @@ from mmtune.ops.chip import BOARDS, MESH_SHAPES, require_ttnn
 _FABRICS = {None: "DISABLED", "line": "FABRIC_1D", "ring": "FABRIC_1D_RING"}
 
 
+def check_mesh(board: str, shape: tuple[int, int]) -> None:
+    if not 0 < math.prod(shape) <= (chips := math.prod(MESH_SHAPES.get(board, (1, 1)))):
+        raise InputError(f"{board} has no {shape[0]}x{shape[1]} mesh; name one of at most {chips} chips")
+
+
 @contextmanager
 def open_board(board: str, shape: tuple[int, int] | None, fabric: str | None, **options: Any) -> Iterator[Any]:
     """The board's whole mesh, or one of `shape`. A single chip needs no fabric and gets none."""
@@ -19,10 +24,8 @@ def open_board(board: str, shape: tuple[int, int] | None, fabric: str | None, **
 
     if fabric not in _FABRICS:
         raise unknown("fabric", fabric, ("line", "ring"))
-    whole = MESH_SHAPES.get(board, (1, 1))
-    shape = shape or whole
-    if not 0 < math.prod(shape) <= math.prod(whole):
-        raise InputError(f"{board} has {math.prod(whole)} chips, so it has no {shape[0]}x{shape[1]} mesh")
+    shape = shape or MESH_SHAPES.get(board, (1, 1))
+    check_mesh(board, shape)
     if board in ("n300", "t3k"):  # a mock board otherwise reports an 8x8 grid and enforces 8x7
         options["dispatch_core_config"] = ttnn.DispatchCoreConfig(ttnn.DispatchCoreType.WORKER)
     if math.prod(shape) > 1:

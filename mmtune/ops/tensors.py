@@ -195,3 +195,17 @@ def fill_l1(device: Any, bytes_per_core: int) -> Any:
     grid, count = device.compute_with_storage_grid_size(), bytes_per_core // TILE_BYTES["BFLOAT16"]
     shape = (TILE * count, TILE * grid.x * grid.y)
     return make_tensor(shape, "BFLOAT16", memory_named("l1"), device, None) if count else None
+
+
+def make_mesh_tensor(shape: Sequence[int], dtype: str, device: Any, seed: int | None) -> Any:
+    """As `make_tensor` in DRAM, with other values on each chip. The first dim of `shape` is 1."""
+    if seed is None:
+        return make_tensor(shape, dtype, memory_named(DRAM), device, None)
+    import torch
+    import ttnn
+
+    values = torch.randn(device.get_num_devices(), *shape[1:], generator=torch.Generator().manual_seed(seed))
+    mapper = ttnn.ShardTensorToMesh(device, 0)
+    return ttnn.from_torch(
+        values, getattr(ttnn.DataType, dtype), layout=ttnn.TILE_LAYOUT, device=device, mesh_mapper=mapper
+    )

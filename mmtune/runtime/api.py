@@ -1,33 +1,240 @@
-"""`mmtune.matmul`, `linear` and `explain`."""
+"""The torch-style interface. docs/runtime.md is its manual."""
 
+import sys
 from typing import Any
 
 import ttnn
 
 from mmtune.errors import InputError, ShapeError
-from mmtune.runtime import local
+from mmtune.ops import resources
+from mmtune.ops.chip import chip_of
+from mmtune.runtime import advice, local, mesh, operands, plan, weights
+from mmtune.runtime import placement as placing
+from mmtune.runtime.advice import Advice
+from mmtune.runtime.call import Call
 from mmtune.runtime.decision import Decision
 from mmtune.runtime.local import Options
+from mmtune.runtime.operands import is_torch
+
+MAX_CALLS = 4096
 
 
-def matmul(input: Any, other: Any, *, bias: Any = None, **keywords: Any) -> Any:
-    """The product of two tiled device tensors, on the fastest valid config that is known."""
-    return local.product(*_checked(input, other, bias, Options(**keywords)))
+def matmul(
+    input: Any,
+    other: Any,
+    *,
+    out: Any = None,
+    device: Any = None,
+    dtype: Any = None,
+    memory_config: Any = None,
+    compute_kernel_config: Any = None,
+    core_grid: Any = None,
+    placements: Any = None,
+    out_placement: Any = None,
+    bias: Any = None,
+    activation: str | None = None,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    weight_dtype: Any = None,
+) -> Any:
+    """`torch.matmul` on a Tenstorrent chip or mesh, on the fastest valid config that is known.
+
+    Each operand is a ttnn or a torch tensor. The result is a ttnn tensor if either is one.
+    """
+    options = Options(transpose_a, transpose_b, activation, dtype, memory_config, compute_kernel_config, core_grid)
+    if (
+        out is device is placements is out_placement is None
+        and (result := local.warm(input, other, bias, options)) is not None
+    ):
+        return result
+    if (
+        is_torch(input)
+        and is_torch(other)
+        and sys.modules["torch"].is_grad_enabled()
+        and any(is_torch(t) and t.requires_grad for t in (input, other, bias))
+    ):
+        if out is not None:
+            raise RuntimeError("matmul(): functions with out=... arguments don't support automatic differentiation")
+        from mmtune.runtime.autograd import differentiable
+
+        return differentiable(input, other, bias, options, device, weight_dtype)
+    return run(
+        input,
+        other,
+        bias,
+        options,
+        out=out,
+        device=device,
+        placements=placements,
+        out_placement=out_placement,
+        weight_dtype=weight_dtype,
+    )
 
 
 def linear(input: Any, weight: Any, bias: Any = None, *, activation: str | None = None, **keywords: Any) -> Any:
-    """`activation(input @ weight.T + bias)`. As in torch, the weight is [N, K]."""
-    return local.product(*_checked(input, weight, bias, Options(False, True, activation, **keywords)))
+    """`activation(input @ weight.T + bias)`. As in torch, the weight is [N, K]. Other keywords are `matmul`'s."""
+    if len(getattr(weight, "shape", ())) > 2 and any(size != 1 for size in tuple(weight.shape)[:-2]):
+        raise ShapeError(f"linear expects a weight of [out_features, in_features], not {tuple(weight.shape)}")
+    return matmul(input, weight, bias=bias, activation=activation, transpose_b=True, **keywords)
 
 
-def explain(input: Any, other: Any, *, bias: Any = None, **keywords: Any) -> Decision:
-    """What `matmul` would run, and why. Nothing runs."""
-    return local.pick_for(*_checked(input, other, bias, Options(**keywords)), may_time=False).decision
+def explain(input: Any, other: Any, **keywords: Any) -> Decision:
+    """What `matmul` would run with these arguments, and why. Nothing is run or uploaded."""
+    call, device = call_for(input, other, **keywords)
+    program, described = call.program, call.described
+    as_given = all(
+        each is None or (each.placement and not each.row_major and len(each.shape) > 1) for each in described[:2]
+    )
+    bias = keywords.get("bias")
+    if program and program.in_place and as_given and len(program.plan.decision.steps) == 1 and not is_torch(bias):
+        # The pick that is remembered for these very tensors, which follows the free L1.
+        return local.pick_for(input, other, bias, program.local, may_time=False).decision
+    return call.decision(device)
 
 
-def _checked(a: Any, b: Any, bias: Any, options: Options) -> tuple[Any, Any, Any, Options]:
-    if not all(isinstance(t, ttnn.Tensor) and t.device() for t in (a, b)):
-        raise InputError("both operands must be ttnn tensors on a device")
-    if a.shape[-1 - options.transpose_a] != b.shape[-2 + options.transpose_b]:
-        raise ShapeError(f"shapes {tuple(a.shape)} and {tuple(b.shape)} cannot be multiplied")
-    return a, b, bias, options
+def advise(input: Any, other: Any, **keywords: Any) -> list[Advice]:
+    """Other layouts in which `matmul` with these arguments would be faster, the greatest gain first."""
+    call, device = call_for(input, other, **keywords)
+    if call.program is None:
+        return []
+    if call.mesh_shape != (1, 1):
+        return advice.for_mesh(call.request)
+    on_host = [name for name, each in zip("ab", call.described, strict=False) if each and each.placement is None]
+    problem = call.program.plan.decision.problem
+    # Advice is in terms of the caller's tensors, so there is none for ones that are first reshaped or repeated.
+    fixed = ("a", "b", "out") if call.program.is_lowered or call.dropped else on_host
+    return advice.for_chip(problem, chip_of(device), fixed, operands_loaded=True)
+
+
+def place(weight: Any, *, like: Any, **keywords: Any) -> Any:
+    """Upload a host weight now, as `matmul(like, weight, **keywords)` would, and return it for use with `matmul`."""
+    call, device = call_for(like, weight, **keywords)
+    if call.program is None:
+        raise InputError("an empty weight has nothing to place")
+    call.on_device(2, keywords.get("bias"), device, keep=True)
+    return call.on_device(1, weight, device, keep=True)
+
+
+def redistribute(tensor: Any, placement: Any) -> Any:
+    """The same logical mesh tensor, placed another way."""
+    device = operands.device_of((tensor,), None)
+    now, on = operands.describe(tensor, device), mesh.mesh_of(device)
+    target = placing.parsed(placement, len(now.shape), on.shape)
+    if now.placement is None or len(now.shape) < 2 or placing.local_shape(now.shape, target, on.shape) is None:
+        raise InputError("redistribute takes a device matrix whose sizes divide evenly as asked; shard another dim")
+    if target == now.placement:
+        return tensor
+    if not on.fabric and any(now.placement):
+        raise InputError(plan.NO_FABRIC)
+    out = mesh.moved(
+        tensor, plan.redistribution(on, plan.Operand(now.shape, now.dtype, now.memory, now.placement), target)[0]
+    )
+    out.update_tensor_topology(mesh.topology(target, len(now.shape), on.shape))
+    return out
+
+
+def invalidate(weight: Any = None) -> None:
+    """Forget a cached host weight, or all of them. It is uploaded again when it is next used."""
+    weights.invalidate(weight)
+
+
+def call_for(
+    a: Any,
+    b: Any,
+    *,
+    bias: Any = None,
+    out: Any = None,
+    device: Any = None,
+    placements: Any = None,
+    out_placement: Any = None,
+    weight_dtype: Any = None,
+    **options: Any,
+) -> tuple[Call, Any]:
+    """The worked-out call for `matmul`'s arguments, and its device."""
+    return _call(a, b, bias, _into(out, Options(**options)), device, placements, out_placement, weight_dtype)
+
+
+def _into(out: Any, options: Options) -> Options:
+    return options._replace(dtype=options.dtype or out.dtype) if isinstance(out, ttnn.Tensor) else options
+
+
+def _call(
+    a: Any, b: Any, bias: Any, options: Options, device: Any, placements: Any, out_placement: Any, weight_dtype: Any
+) -> tuple[Call, Any]:
+    device = operands.device_of((a, b, bias), device)
+    if placements is not None and (not isinstance(placements, tuple | list) or len(placements) not in (2, 3)):
+        raise InputError(
+            "placements= takes one placement for each operand, as in (-1, 'replicate'); None keeps a label"
+        )
+    a_at, b_at, bias_at = (*(placements or ()), None, None, None)[:3]
+    described = (
+        operands.describe(a, device, a_at),
+        operands.describe(b, device, b_at),
+        None if bias is None else operands.describe(bias, device, bias_at),
+    )
+    if not (described[0].is_ttnn or described[1].is_ttnn) and a.dtype != b.dtype:
+        raise RuntimeError(f"expected m1 and m2 to have the same dtype, but got: {a.dtype} != {b.dtype}")
+    calls: dict[Any, Call] = resources.kept(device, "calls", dict)
+    key = (described, options.key(), None if out_placement is None else repr(out_placement), weight_dtype)
+    if (call := calls.get(key)) is None:
+        if len(calls) >= MAX_CALLS:
+            calls.clear()
+        call = calls[key] = Call(device, described, options.frozen(), out_placement, weight_dtype)
+    return call, device
+
+
+def run(
+    a: Any,
+    b: Any,
+    bias: Any,
+    options: Options,
+    *,
+    out: Any = None,
+    device: Any = None,
+    placements: Any = None,
+    out_placement: Any = None,
+    weight_dtype: Any = None,
+    keep: bool = True,
+) -> Any:
+    """`matmul` without autograd. With `keep` false, no host operand is cached."""
+    a, b, bias = (_distributed(tensor, (a, b), device) for tensor in (a, b, bias))
+    if out_placement is None and isinstance(out, ttnn.Tensor) and out.device() is not None:
+        out_placement = operands.describe(out, out.device()).placement
+    call, device = _call(a, b, bias, _into(out, options), device, placements, out_placement, weight_dtype)
+    as_ttnn = call.described[0].is_ttnn or call.described[1].is_ttnn
+    if out is not None:
+        _check_out(out, call, as_ttnn, a)
+    result = call.run(a, b, bias, device, keep)
+    if not as_ttnn:
+        torch = sys.modules["torch"]
+        named = options.dtype and (torch.float32 if options.dtype == ttnn.float32 else torch.bfloat16)
+        result = call.to_torch(result, named or a.dtype)
+        return (
+            result if out is None else (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
+        )
+    if out is None:
+        return result
+    if 0 not in call.shape:  # through a copy, because `out` may be an operand too
+        ttnn.copy(result if out.layout == result.layout else ttnn.to_layout(result, out.layout), out)
+    out.update_tensor_topology(call.label)
+    return out
+
+
+def _distributed(tensor: Any, others: tuple[Any, ...], device: Any) -> Any:
+    """A host tensor that is already cut into shards keeps them."""
+    if type(tensor) is not ttnn.Tensor or tensor.device() is not None or len(ttnn.get_device_tensors(tensor)) == 1:
+        return tensor
+    return weights.cached(tensor, None, operands.device_of(others, device))
+
+
+def _check_out(out: Any, call: Call, as_ttnn: bool, a: Any) -> None:
+    if not (isinstance(out, ttnn.Tensor) and out.device() is not None if as_ttnn else is_torch(out)):
+        raise TypeError(
+            f"out= must be a {'ttnn tensor on the device' if as_ttnn else 'torch tensor'}, as the result is"
+        )
+    if as_ttnn and tuple(out.shape) != call.local_shape:
+        raise ShapeError(
+            f"out has shape {tuple(out.shape)}, and the result has {call.local_shape}; a device tensor can't be resized"
+        )
+    if not as_ttnn and out.dtype != a.dtype:
+        raise RuntimeError(f"Expected out tensor to have dtype {a.dtype}, but got {out.dtype} instead")

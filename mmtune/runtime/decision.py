@@ -13,7 +13,8 @@ Basis = Literal["measured", "predicted", "default"]
 class Step:
     name: str
     predicted_ns: float
-    """Modelled."""
+    measured: bool = False
+    """Otherwise the time is modelled."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Decision:
     """Configs and their modelled times in ns."""
     measurement: dict[str, Any] = field(default_factory=dict)
     """For a measured pick: time_ns, noise, timed, space_size and ties."""
+    placements: dict[str, str] = field(default_factory=dict)
+    """On a mesh: how a, b and out lie along each axis during and after the product. The problem is one chip's."""
 
     @property
     def op(self) -> str:
@@ -58,6 +61,7 @@ class Decision:
             "measurement": self.measurement or None,
             "extrapolating": self.extrapolating,
             "bottleneck": self.bottleneck,
+            "placements": self.placements,
             "steps": [vars(step) for step in self.steps],
             "runners_up": [{"config": config, "predicted_ns": time_ns} for config, time_ns in self.runners_up],
             "code": self.code,

@@ -12,11 +12,13 @@ from mmtune import ops
 from mmtune.errors import InputError, NoConfigError, first_line
 from mmtune.ops.chip import chip_of, free_l1_bytes
 from mmtune.ops.matmul import Problem, launch
-from mmtune.ops.tensors import DRAM, TILE, Memory
+from mmtune.ops.tensors import DRAM, TILE, Memory, tiles
 from mmtune.runtime import capture, record, selector, settings, tune
 from mmtune.runtime.decision import Decision
+from mmtune.runtime.shapes import matrix
 
 MAX_SIGNATURES = 4096
+_TENSOR = ttnn.Tensor
 capture.watch()
 
 
@@ -38,6 +40,15 @@ class Options(NamedTuple):
         # Both are mutable and hash by identity.
         return (*self[:5], compute and _compute_fields(compute), grid and grid_size(grid))
 
+    def frozen(self) -> "Options":
+        """With copies of what the caller could change later."""
+        compute, grid = self[5:]
+        fields = compute and dict(zip(_COMPUTE, _compute_fields(compute), strict=True))
+        return self._replace(
+            compute_kernel_config=compute and ttnn.WormholeComputeKernelConfig(**fields),
+            core_grid=grid and grid_size(grid),
+        )
+
 
 @dataclass
 class Pick:
@@ -50,6 +61,23 @@ class Pick:
 
 
 _picks: dict[tuple[Any, ...], list[Pick]] = {}
+
+
+def warm(a: Any, b: Any, bias: Any, options: Options) -> Any:
+    """The product, if this very call has run on one chip with this much L1 free; otherwise None."""
+    if type(a) is not _TENSOR or type(b) is not _TENSOR or (bias is not None and type(bias) is not _TENSOR):
+        return None
+    if (device := a.device()) is None or b.device() is None or device.get_num_devices() > 1:
+        return None
+    pick = _find(a, b, bias, options)
+    if (
+        pick is None
+        or pick.record_to
+        or free_l1_bytes(device) not in pick.fits
+        or (bias is not None and bias.device() is None)
+    ):
+        return None
+    return pick.run(a, b, bias)
 
 
 def product(a: Any, b: Any, bias: Any, options: Options) -> Any:
@@ -96,6 +124,11 @@ def pick_for(a: Any, b: Any, bias: Any, options: Options, may_time: bool = True)
     return new
 
 
+def last_decision(a: Any, b: Any, bias: Any, options: Options) -> Decision:
+    """Of a product that has just run."""
+    return (_find(a, b, bias, options) or pick_for(a, b, bias, options)).decision
+
+
 def forget() -> None:
     _picks.clear()
 
@@ -115,8 +148,7 @@ def _find(a: Any, b: Any, bias: Any, options: Options) -> Pick | None:
 
 
 def _launcher(decision: Decision, options: Options) -> Callable[..., Any]:
-    given = options.compute_kernel_config
-    compute = given and ttnn.WormholeComputeKernelConfig(**dict(zip(_COMPUTE, _compute_fields(given), strict=True)))
+    compute = options.frozen().compute_kernel_config
     return launch.launcher(decision.problem, decision.chip, decision.config, compute, options.memory_config)
 
 
@@ -167,35 +199,45 @@ def _is_tuned(a: Any, b: Any) -> bool:
     return all(tuple(t.tile.tile_shape) == (TILE, TILE) and not t.tile.transpose_of_faces for t in (a, b))
 
 
-def problem_of(a: Any, b: Any, bias: Any, options: Options) -> Problem:
-    *a_batch, M, K = a.shape
-    *b_batch, _, N = b.shape
-    M, K = (K, M) if options.transpose_a else (M, K)
-    N = b.shape[-2] if options.transpose_b else N
-    compute = options.compute_kernel_config
-    if compute is None:
-        plain = ttnn.MatmulParams()
-        plain.output_dtype = options.dtype or a.dtype
-        compute = ttnn.create_matmul_attributes(a, b, plain, []).compute_kernel_config
+def problem_fields(options: Options) -> dict[str, Any]:
+    """The fields of a problem that the keywords decide."""
+    for name, kind in (("dtype", ttnn.DataType), ("memory_config", ttnn.MemoryConfig)):
+        if not isinstance(value := getattr(options, name), kind | None):
+            raise TypeError(f"{name}= must be a ttnn.{kind.__name__}, not {value!r}")
+    fields = {
+        "out_dtype": options.dtype.name if options.dtype else "",
+        "out_mem": DRAM if options.memory_config is None else str(Memory.from_ttnn(options.memory_config)),
+        "activation": options.activation or "",
+        "core_grid": "{}x{}".format(*grid_size(options.core_grid)) if options.core_grid else "",
+    }
+    if (compute := options.compute_kernel_config) is None:
+        return fields
     if compute.math_fidelity.name == "Invalid":
         raise InputError("compute_kernel_config has no math_fidelity; give it one, such as ttnn.MathFidelity.HiFi2")
-    return Problem(
-        M,
-        K,
-        N,
-        math.prod(a_batch),
-        math.prod(b_batch),
-        *(dtype.name for dtype in (a.dtype, b.dtype, options.dtype or a.dtype)),
-        *(str(Memory.from_ttnn(config)) for config in (a.memory_config(), b.memory_config())),
-        DRAM if options.memory_config is None else str(Memory.from_ttnn(options.memory_config)),
-        options.transpose_a,
-        options.transpose_b,
-        bias="" if bias is None else bias.dtype.name,
-        activation=options.activation or "",
-        fidelity=compute.math_fidelity.name,
-        fp32_dest_acc=compute.fp32_dest_acc_en,
-        packer_l1_acc=compute.packer_l1_acc,
-        dst_full_sync=compute.dst_full_sync_en,
-        math_approx=compute.math_approx_mode,
-        core_grid="{}x{}".format(*grid_size(options.core_grid)) if options.core_grid else "",
+    names = ("math_approx", "fp32_dest_acc", "packer_l1_acc", "dst_full_sync")
+    return (
+        fields | {"fidelity": compute.math_fidelity.name} | dict(zip(names, _compute_fields(compute)[1:], strict=False))
     )
+
+
+def problem_of(a: Any, b: Any, bias: Any, options: Options) -> Problem:
+    (M, K), (_, N) = matrix(tuple(a.shape), options.transpose_a), matrix(tuple(b.shape), options.transpose_b)
+    if options.compute_kernel_config is None:  # asked of ttnn, so that it follows the installed release
+        plain = ttnn.MatmulParams()
+        plain.output_dtype = options.dtype or a.dtype
+        options = options._replace(
+            compute_kernel_config=ttnn.create_matmul_attributes(a, b, plain, []).compute_kernel_config
+        )
+    fields = problem_fields(options) | {"transpose_a": options.transpose_a, "transpose_b": options.transpose_b}
+    for name, tensor in (("a", a), ("b", b)):
+        fields[f"batch_{name}"] = math.prod(tuple(tensor.shape)[:-2])
+        fields |= {f"{name}_dtype": tensor.dtype.name, f"{name}_mem": str(Memory.from_ttnn(tensor.memory_config()))}
+    return Problem(M, K, N, bias="" if bias is None else bias.dtype.name, **fields)
+
+
+def concrete(memory_config: Any, tensor: Any) -> Any:
+    """With a shard shape for the tensor, if the config is sharded and has none."""
+    memory, (*batch, height, width) = Memory.from_ttnn(memory_config), (1, 1, *tensor.shape)
+    if not memory.sharded or memory.cores or memory.layout == "ND_SHARDED":
+        return memory_config
+    return memory.spread(math.prod(batch) * tiles(height), tiles(width), chip_of(tensor.device())).to_ttnn()

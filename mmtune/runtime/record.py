@@ -60,6 +60,13 @@ def _recorded(path: Path) -> Counter[str]:
     try:
         if text and not text.startswith(_HEADER):
             raise ValueError
-        return Counter({to_json({k: v for k, v in b.items() if k != "calls"}): b["calls"] for b in tomllib.loads(text).get("problems", ())})
+        return Counter(
+            {
+                to_json({k: v for k, v in b.items() if k != "calls"}): b["calls"]
+                for b in tomllib.loads(text).get("problems", ())
+            }
+        )
     except (ValueError, KeyError):
-        raise InputError(f"MMTUNE_RECORD names {path}, which is not a recording and would be lost; name another file") from None
+        raise InputError(
+            f"MMTUNE_RECORD names {path}, which is not a recording and would be lost; name another file"
+        ) from None

@@ -30,7 +30,7 @@ def decide(
     artifact = artifact or settings.artifact_for(op.name, chip.arch)
     if settings.mode() == "off":
         keep_default = "MMTUNE_MODE is off"
-    elif artifact is None and not measured:
+    elif artifact is None and not measured and op.is_learned:
         keep_default = f"there is no {op.name} artifact for {chip.arch}"
         settings.fallback(f"{keep_default}; sweep, train and export one, and name it in MMTUNE_ARTIFACT")
     artifact = artifact or ranker.untrained(op, chip.arch)

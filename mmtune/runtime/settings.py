@@ -10,6 +10,7 @@ from mmtune.runtime.artifact import MODEL_FILE, Artifact, load
 
 MODES = ("predict", "tune", "off")
 _warned: set[str] = set()
+_preferred: list[Path] = []
 
 
 def mode() -> str:
@@ -58,11 +59,20 @@ def artifact_at(path: Path) -> Artifact:
     return _loaded(path, stat and (stat.st_ino, stat.st_mtime_ns, stat.st_size))
 
 
+def prefer(path: Path | None) -> None:
+    """Use this artifact ahead of those in MMTUNE_ARTIFACT, for the rest of the process or until given None."""
+    _preferred[:] = [path] if path else []
+
+
 def artifact_for(op: str, arch: str, path: Path | None = None) -> Artifact | None:
     """The one at `path`, else one of those in MMTUNE_ARTIFACT (separated as in PATH), else the one that ships."""
     if path is not None and (found := artifact_at(path)).op != op:
         raise InputError(f"{path} is an artifact for {found.op}, not {op}; name one that was trained on {op}")
-    paths = [path] if path else [Path(name) for name in os.environ.get("MMTUNE_ARTIFACT", "").split(os.pathsep) if name]
+    paths = (
+        [path]
+        if path
+        else _preferred + [Path(name) for name in os.environ.get("MMTUNE_ARTIFACT", "").split(os.pathsep) if name]
+    )
     if named := [artifact for artifact in map(artifact_at, paths) if artifact.op == op]:
         found = next((artifact for artifact in named if arch in artifact.constants), named[0])
         found.require(arch)

@@ -59,11 +59,15 @@ def _tuned(op: Op[Any], problem: Any, chip: Chip, device: Any, path: Path) -> di
     chip = bench.chip()
     artifact = settings.artifact_for(op.name, chip.arch) or ranker.untrained(op, chip.arch)
     denied = artifact.denied.get(entry_key(chip.key, to_json(problem)), ())
-    ranking = ranker.rank(op, artifact, problem, chip, selector.allowed(op, problem, chip, op.candidates(problem, chip), denied))
+    ranking = ranker.rank(
+        op, artifact, problem, chip, selector.allowed(op, problem, chip, op.candidates(problem, chip), denied)
+    )
     search = Search(ranking, _measure(bench, ranking), MAX_CONFIGS).run("quick")
     if not search.leaders():
         raise RuntimeError(f"no config for {problem} passed the correctness gate")
-    entry = winner([(op.decode(ranking.candidates.row(i)), search.samples[i]) for i in search.leaders()], len(ranking.time_ns))
+    entry = winner(
+        [(op.decode(ranking.candidates.row(i)), search.samples[i]) for i in search.leaders()], len(ranking.time_ns)
+    )
     write_atomically(path, json.dumps({"format": FORMAT, "problem": json.loads(to_json(problem)), **entry}))
     return entry
 

@@ -79,9 +79,9 @@ class Supervisor:
 
     def chip(self, problem: Any) -> Chip:
         """The chip with nothing on it. Opens the mesh that the problem needs."""
-        if self._process is None or self._mesh != self.op.mesh(problem):
+        if self._process is None or self._mesh != self.op.mesh(problem, self.target.board):
             self.close()
-            self._mesh = self.op.mesh(problem)
+            self._mesh = self.op.mesh(problem, self.target.board)
             try:
                 self._start()
             except Failure as failure:

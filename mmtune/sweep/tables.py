@@ -10,7 +10,7 @@ from mmtune.ops import Chip, Config
 from mmtune.ops.chip import BOARDS, WORMHOLE, arch_named, board_named
 from mmtune.sweep.sheet import Row, Sheet
 
-LANDMARKS = ("config_json",)
+LANDMARKS = ("config_json", "full_tensor_bytes")
 TIME_KINDS = ("device_kernel", "host_trace", "host")
 
 
@@ -39,11 +39,25 @@ def chip_named(arch: str, board: str, grid: tuple[int | None, int | None]) -> Ch
 
 
 def require_columns(sheet: Sheet) -> None:
-    sheet.require("arch", "M", "K", "N", "a_dtype", "family")
+    collectives = sheet.has("full_tensor_bytes")
+    sheet.require("arch", *(("op", "n_devices") if collectives else ("M", "K", "N", "a_dtype", "family")))
 
 
 def case_of(row: Row) -> Case:
     """Raises InputError if the row can't be understood."""
+    return _collective(row) if "full_tensor_bytes" in row.columns else _matmul(row)
+
+
+def _collective(row: Row) -> Case:
+    """These sources ran the ops with no settings, so the links and the topology are what the fabric offered."""
+    chip = chip_named(row.text("arch"), row.text("board"), (None, None))
+    links = row.whole("num_links") or (1 if chip.arch == WORMHOLE else 2)
+    sizes, ring = (row.whole("full_tensor_bytes"), row.whole("n_devices")), row.text("topology").lower() == "ring"
+    problem = ops.get("collective").Problem(*sizes, row.text("op").lower(), row.text("dtype") or "bf16", ring, links)
+    return Case("collective", problem, chip, {"family": "default"})
+
+
+def _matmul(row: Row) -> Case:
     try:
         fields = json.loads(row.text("config_json") or "{}")
     except (ValueError, RecursionError):

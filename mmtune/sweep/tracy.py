@@ -63,6 +63,12 @@ def matmuls(sheet: Sheet) -> tuple[list[Calls], Counter[str]]:
     return list(found.values()), skipped
 
 
+def on_slowest_device(calls: list[Calls]) -> list[Calls]:
+    """The chips of a mesh run side by side, so each problem and config counts once."""
+    slowest_last = sorted(calls, key=lambda each: sum(each.samples_ns))
+    return list({(each.case.problem, to_json(each.case.config)): each for each in slowest_last}.values())
+
+
 def _arch_by_clock(sheet: Sheet) -> str:
     """Older reports don't name the chip, but they give durations in both cycles and ns."""
     columns = ("DEVICE FW START CYCLE", "DEVICE FW END CYCLE", "DEVICE FW DURATION [ns]")

@@ -11,7 +11,7 @@ from mmtune.errors import InputError
 from mmtune.ops.base import Config, Op
 from mmtune.ops.chip import Chip, chip_of
 from mmtune.ops.matmul import config as configs
-from mmtune.ops.matmul import cost, features, launch, presets, space
+from mmtune.ops.matmul import cost, features, l1, launch, presets, space
 from mmtune.ops.matmul.candidate import DRAM_SHARDED, IN0, IN1, REUSE, TWO_D, Candidate
 from mmtune.ops.matmul.problem import Problem
 from mmtune.ops.matmul.rules import RULES
@@ -62,9 +62,7 @@ class Matmul(Op[Problem]):
         return replace(problem, a_mem=str(a), b_mem=str(b))
 
     def loaded(self, problem: Problem, chip: Chip) -> Chip:
-        operands = zip((problem.a, problem.b), (problem.a_tiles, problem.b_tiles), problem.tile_bytes, strict=False)
-        taken = sum(memory.tiles_per_core(*tiles, chip) * size for memory, tiles, size in operands)
-        if taken > chip.l1_bytes:
+        if (taken := l1.operand_bytes(problem, chip)) > chip.l1_bytes:
             raise InputError(
                 f"the operands need {taken:,} bytes of each core's {chip.l1_bytes:,} of L1; put one in DRAM"
             )

@@ -91,6 +91,22 @@ def _tightened(p: Problem, c: Candidate) -> Candidate:
     return c._replace(grid_x=min(x, c.grid_x), grid_y=min(y, c.grid_y), fuse_batch=c.fuse_batch or p.batch == 1)
 
 
+def with_shards_of(p: Problem, chip: Chip, config: Config) -> Problem:
+    """With A's shard shape, which profiles don't record, taken from the config that ran on it."""
+    c, a = encode(p, chip, config), p.a.spread(*p.a_tiles, chip)
+    if p.a.layout == "HEIGHT_SHARDED" and c.family in (IN1, REUSE) and not p.a.cores:
+        cores = ceil_div(p.rows, c.per_core_M)
+        a = replace(a, shard_h=c.per_core_M, cores=cores, row=min(cores, c.grid_x))
+    elif p.a.layout == "WIDTH_SHARDED" and c.family == DRAM_SHARDED and not p.a.cores:
+        a = replace(
+            a,
+            shard_w=ceil_div(p.Kt, c.in0_shard_cores),
+            cores=c.in0_shard_cores,
+            row=min(c.in0_shard_cores, chip.grid_x),
+        )
+    return replace(p, a_mem=str(a), b_mem=str(p.b.spread(*p.b_tiles, chip)))
+
+
 def senders(p: Problem) -> int:
     """The cores of a width-sharded A, which mcast_in0's grid must cover even if they get no work."""
     return p.a.cores if p.a.is_a("L1_WIDTH_SHARDED") else 0

@@ -217,7 +217,10 @@ def work(x: Table) -> Table:
         + x.move_b * x.batch_b * x.Kt * x.Nt * x.b_tile
         + passes_after * out_tiles * x.out_tile,
         # DRAM-sharded's moves, and its own writes, pass through the few cores that hold the shards.
-        funnelled_bytes=dram * (x.move_a * x.Kt * x.a_tile / np.maximum(x.in0_shard_cores, 1) + (1 + x.move_out) * x.per_core_N * x.out_tile),
+        funnelled_bytes=dram
+        * (
+            x.move_a * x.Kt * x.a_tile / np.maximum(x.in0_shard_cores, 1) + (1 + x.move_out) * x.per_core_N * x.out_tile
+        ),
         useful=out_tiles * x.Kt / (x.chip_cores * blocks * steps * tiles * k),
         floor=_roofline(x, out_tiles),
     )

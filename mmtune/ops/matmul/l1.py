@@ -71,3 +71,9 @@ def peak_bytes(p: Problem, chip: Chip, c: Table) -> Array:
 
 def _all_in_dram(p: Problem) -> bool:
     return all(memory.buffer == "DRAM" or memory.sharded for memory in (p.a, p.b, p.out)) and p.batch_b == 1
+
+
+def operand_bytes(p: Problem, chip: Chip) -> int:
+    """What A and B themselves take."""
+    a_tile, b_tile, *_ = p.tile_bytes
+    return p.a.tiles_per_core(*p.a_tiles, chip) * a_tile + p.b.tiles_per_core(*p.b_tiles, chip) * b_tile

@@ -70,9 +70,18 @@ def _built(value: Any) -> Any:
     return found(*map(_built, value.args), **{name: _built(each) for name, each in value.keywords.items()})
 
 
-def activation_call(name: str) -> Call:
+def _activation_call(name: str) -> Call:
     op_type, *params = _ACTIVATION_ARGUMENTS.get(name, (name.upper(),))
     return Call("UnaryWithParam", (Name(f"UnaryOpType.{op_type}"), *params))
+
+
+def activation(name: str) -> Any:
+    return _built(_activation_call(name.strip().lower()))
+
+
+def keywords(p: Problem, chip: Chip, config: Config) -> dict[str, Any]:
+    """The keywords of the ttnn call that runs the config."""
+    return {name: _built(value) for name, value in _keywords(p, chip, config).items()}
 
 
 def function(p: Problem, config: Config) -> str:
@@ -105,7 +114,7 @@ def _moves(p: Problem, chip: Chip, config: Config) -> dict[str, list[Call]]:
 
 def _keywords(p: Problem, chip: Chip, config: Config) -> dict[str, Any]:
     family = config["family"]
-    activation = activation_call(p.activation) if p.activation else None
+    activation = _activation_call(p.activation) if p.activation else None
     fields = {k: v for k, v in config.items() if k not in ("family", "in0_shard_cores", *MOVES)}
     if GRID in fields:
         fields[GRID] = Call("CoreCoord", tuple(fields[GRID]))
@@ -150,7 +159,7 @@ def launcher(
     """A function of (a, b, bias). The caller's own ttnn objects, where given, are passed on untouched."""
     import ttnn
 
-    keywords = {name: _built(value) for name, value in _keywords(p, chip, config).items()}
+    given = keywords(p, chip, config)
     moves = {
         name: [
             (call.path, list(map(_built, call.args)), {k: _built(v) for k, v in call.keywords.items()})
@@ -159,21 +168,21 @@ def launcher(
         for name, calls in _moves(p, chip, config).items()
     }
     if compute_kernel_config is not None:
-        keywords["compute_kernel_config"] = compute_kernel_config
+        given["compute_kernel_config"] = compute_kernel_config
     if memory_config is not None and (p.out.cores or p.out.layout == "ND_SHARDED"):
         if moves["out"]:
             moves["out"][-1] = ("to_memory_config", [memory_config], {})
         elif config["family"] == "minimal":
-            keywords["memory_config"] = memory_config
+            given["memory_config"] = memory_config
 
     def multiply(a: Any, b: Any, bias: Any = None) -> Any:
         if minimal:
-            return ttnn.experimental.minimal_matmul(a, b, bias_tensor=bias, **keywords)
+            return ttnn.experimental.minimal_matmul(a, b, bias_tensor=bias, **given)
         if bias is None:
-            return ttnn.matmul(a, b, **keywords)
+            return ttnn.matmul(a, b, **given)
         if bias.is_sharded() and not moves["bias"]:
             bias = ttnn.to_memory_config(bias, ttnn.DRAM_MEMORY_CONFIG)
-        return ttnn.linear(a, b, bias=bias, **keywords)
+        return ttnn.linear(a, b, bias=bias, **given)
 
     def moved(name: str, tensor: Any) -> Any:
         for path, args, more in moves[name]:

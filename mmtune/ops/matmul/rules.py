@@ -96,13 +96,13 @@ def ragged_width(p: Problem, chip: Chip, c: Table) -> Any:
     return (c.family != IN1) | (c.per_core_N - p.Nt < c.out_block_w)
 
 
-@rule("Reuse takes equal batches, all of N on each core, and whole shares of M")
+@rule("Reuse takes a batched B, all of N on each core, and whole shares of M")
 def reuse_split(p: Problem, chip: Chip, c: Table) -> Any:
     if not (reuse := c.family == REUSE).any():
         return True
     m = c.per_core_M
     whole = np.where(m > p.Mt, (m % p.Mt == 0) & (p.rows % m == 0), p.Mt % m == 0)
-    return ~reuse | (whole & (c.per_core_N == p.Nt) & (p.batch_a <= p.batch_b))
+    return ~reuse | (whole & (c.per_core_N == p.Nt) & (p.batch_b > 1))
 
 
 @rule("only mcast_in1 broadcasts A over B's batch, and only minimal_matmul's A may be batched")

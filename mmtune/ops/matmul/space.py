@@ -76,7 +76,7 @@ def _splits(p: Problem, chip: Chip) -> Iterator[Candidate]:
         for family, m, n, cores in one_d:
             for covered in {cores, max(cores, senders(p) * (family == IN0))}:
                 yield Candidate(family, min(row, covered), -(-covered // row), m, n, m, n, fuse_batch=fuse)
-        if p.batch_a <= p.batch_b:
+        if p.batch_b > 1:
             for m in sorted({*divisors(p.Mt), *heights} - {0}):
                 yield Candidate(REUSE, row, y, m, p.Nt, m, p.Nt)
     if p.batch_b == 1:
@@ -182,7 +182,10 @@ def _most_promising(p: Problem, chip: Chip, c: Table, beam: int) -> Array:
     kind = (c.family * 2 + c.transpose_mcast)[order]
     best = [order[kind == each] for each in np.unique(kind)]
     # A family far behind keeps a toehold. DRAM-sharded's few tilings differ in ways that a roofline can't see.
-    widths = [3 * beam if c.family[rows[0]] == DRAM_SHARDED else beam if cycles[rows[0]] < 2 * cycles[order[0]] else 2 for rows in best]
+    widths = [
+        3 * beam if c.family[rows[0]] == DRAM_SHARDED else beam if cycles[rows[0]] < 2 * cycles[order[0]] else 2
+        for rows in best
+    ]
     return np.concatenate([rows[:width] for rows, width in zip(best, widths, strict=True)] or [order])
 
 

@@ -1,0 +1,1 @@
+"""Thin layers over `mmtune.matmul`, with no tuning logic of their own."""

@@ -1,0 +1,112 @@
+"""einsum: two operands as one tuned matmul, and one operand as a permutation or a sum."""
+
+import math
+import re
+from typing import Any
+
+import ttnn
+
+from mmtune.errors import ShapeError
+from mmtune.runtime import api, mesh, operands
+
+_TERM = r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*"
+Labels = list[Any]
+"""A letter for each dim, or a negative number for one under the ellipsis."""
+
+
+def einsum(equation: str, *tensors: Any, **keywords: Any) -> Any:
+    """As `torch.einsum`. Keywords are `mmtune.matmul`'s. Sums and permutations happen where the tensor is."""
+    tensors = tuple(tensors[0]) if len(tensors) == 1 and isinstance(tensors[0], list | tuple) else tensors
+    if not isinstance(equation, str):
+        raise NotImplementedError("einsum's sublist format is not supported; give an equation")
+    if len(tensors) not in (1, 2):
+        raise NotImplementedError(f"einsum with {len(tensors)} operands is not supported; give one or two")
+    if "out" in keywords or "out_placement" in keywords:
+        raise NotImplementedError("einsum's out= and out_placement= are not supported")
+    for tensor in tensors:
+        if not operands.is_torch(tensor) and not isinstance(tensor, ttnn.Tensor):
+            raise TypeError(f"an operand must be a ttnn.Tensor or a torch.Tensor, not {type(tensor).__name__}")
+        if isinstance(tensor, ttnn.Tensor) and (
+            tensor.device() is None or any(operands.describe(tensor, tensor.device()).placement or ())
+        ):
+            raise NotImplementedError(
+                "einsum on a ttnn tensor that is on the host or sharded over a mesh is not supported"
+            )
+    inputs, output = _parsed(equation, [len(tensor.shape) for tensor in tensors])
+    sizes: dict[Any, int] = {}
+    for labels, tensor in zip(inputs, tensors, strict=True):
+        for label, size in zip(labels, tensor.shape, strict=True):
+            if 1 not in (size, sizes.get(label, 1)) and size != sizes[label]:
+                raise ShapeError(
+                    f"einsum(): subscript {label} has size {size}, which does not broadcast with {sizes[label]}"
+                )
+            sizes[label] = sizes.get(label, 1) if size == 1 else size
+    if len(tensors) == 1:
+        return _arranged(tensors[0], inputs[0], [[label] for label in output], sizes)
+
+    # A dim of size 1 is as good as absent, which is how broadcasting falls out.
+    left, right = (
+        [x for x, size in zip(labels, t.shape, strict=True) if size != 1]
+        for labels, t in zip(inputs, tensors, strict=True)
+    )
+    batch = [x for x in output if x in left and x in right]
+    rows, columns = ([x for x in output if x in own and x not in batch] for own in (left, right))
+    inner = [x for x in left if x in right and x not in batch]
+    turn_a, turn_b = (
+        left == batch + inner + rows != batch + rows + inner,
+        right == batch + columns + inner != batch + inner + columns,
+    )
+    a = _arranged(tensors[0], inputs[0], [batch, *[rows, inner][:: -1 if turn_a else 1]], sizes)
+    b = _arranged(tensors[1], inputs[1], [batch, *[inner, columns][:: -1 if turn_b else 1]], sizes)
+    if (device := operands.device_of((a, b), keywords.get("device"))).get_num_devices() > 1 and not all(
+        map(operands.is_torch, (a, b))
+    ):
+        keywords["out_placement"] = "replicate"
+    out = api.matmul(a, b, transpose_a=turn_a, transpose_b=turn_b, **keywords | {"device": device})
+    labels = batch + rows + columns
+    return _arranged(_reshaped(out, [sizes[x] for x in labels]), labels, [[label] for label in output], sizes)
+
+
+def _parsed(equation: str, ranks: list[int]) -> tuple[list[Labels], Labels]:
+    given, arrow, result = equation.replace(" ", "").partition("->")
+    terms = given.split(",")
+    if len(terms) != len(ranks) or not all(re.fullmatch(_TERM, term) for term in (*terms, result)):
+        raise ShapeError(f"einsum(): {equation!r} is not an equation for {len(ranks)} operands")
+
+    def labels(term: str, hidden: int) -> Labels:
+        before, dots, after = term.partition("...")
+        return [*before, *(range(-hidden, 0) if dots else ()), *after]
+
+    inputs = [labels(term, rank - len(term.replace("...", ""))) for term, rank in zip(terms, ranks, strict=True)]
+    for index, (each, rank) in enumerate(zip(inputs, ranks, strict=True)):
+        if len(each) != rank:
+            raise ShapeError(
+                f"einsum(): the subscripts {terms[index]!r} do not match the {rank} dims of operand {index}"
+            )
+        if len(set(each)) != rank:
+            raise NotImplementedError(
+                f"einsum with a repeated index (a diagonal or a trace), as in {terms[index]!r}, is not supported"
+            )
+    every = [label for each in inputs for label in each]
+    once = "".join(sorted(x for x in every if isinstance(x, str) and every.count(x) == 1))
+    output = labels(result if arrow else f"...{once}", len({x for x in every if isinstance(x, int)}))
+    if len(set(output)) != len(output) or not set(output) <= set(every):
+        raise ShapeError(f"einsum(): each subscript of the output {result!r} must appear once, and in an operand")
+    return inputs, output
+
+
+def _reshaped(tensor: Any, shape: list[int]) -> Any:
+    return tensor.reshape(shape) if operands.is_torch(tensor) else mesh.reshaped(tensor, tuple(shape))
+
+
+def _arranged(tensor: Any, labels: Labels, groups: list[Labels], sizes: dict[Any, int]) -> Any:
+    """With one dim for each group of labels. Dims that are in no group are summed."""
+    wanted, is_torch = [label for group in groups for label in group], operands.is_torch(tensor)
+    shape = tuple(tensor.shape)
+    for dim in (dim for dim, label in enumerate(labels) if label not in wanted and shape[dim] != 1):
+        tensor = tensor.sum(dim, keepdim=True) if is_torch else ttnn.sum(tensor, dim, keepdim=True)
+    real = [label for label, size in zip(labels, tensor.shape, strict=True) if size != 1]
+    if (order := [real.index(label) for label in wanted if label in real]) != sorted(order):
+        tensor = _reshaped(tensor, [sizes[label] for label in real])
+        tensor = tensor.permute(order) if is_torch else ttnn.permute(tensor, order)
+    return _reshaped(tensor, [math.prod(sizes[label] for label in group) for group in groups])

@@ -1,0 +1,181 @@
+"""all_gather, reduce_scatter and all_reduce along one axis of a mesh."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mmtune.errors import InputError, unknown
+from mmtune.ops import resources
+from mmtune.ops.base import Config, Constant, Op, Rule
+from mmtune.ops.chip import BLACKHOLE, DRAM_PEAK_GBPS, MESH_SHAPES, WORMHOLE, Chip
+from mmtune.ops.table import Table, ceil_div
+from mmtune.ops.tensors import TILE, TILE_BYTES, check_sizes, dtype_named, make_mesh_tensor
+
+KINDS = ("all_gather", "reduce_scatter", "all_reduce")
+LINKS = {"galaxy": 4, "p300": 2}
+"""Usable ethernet links between neighbours, where a board has more than one."""
+LINK_PEAK_GBPS = {WORMHOLE: 12.5, BLACKHOLE: 50.0}
+
+
+@dataclass(frozen=True)
+class Problem:
+    full_bytes: int
+    """Of all_gather's output, or of a reduction's input, on one chip."""
+    devices: int
+    kind: str = "all_gather"
+    dtype: str = "BFLOAT16"
+    ring: bool = False
+    """The axis closes into a ring, and the fabric is set up for it."""
+    links: int = 1
+    """That the board has along the axis."""
+
+    def __post_init__(self) -> None:
+        check_sizes(devices=self.devices, links=self.links)
+        if type(self.full_bytes) is not int or not 0 < self.full_bytes <= 2**36 or self.devices < 2:
+            raise InputError(f"{self.full_bytes} bytes on {self.devices} devices; give up to 64 GiB, on 2 or more")
+        if self.kind not in KINDS:
+            raise unknown("collective", self.kind, KINDS)
+        vars(self).update(dtype=dtype_named(self.dtype), ring=self.ring and self.devices > 2)
+
+    def __str__(self) -> str:
+        return f"{self.kind} of {self.full_bytes:,} bytes on a {'ring' if self.ring else 'line'} of {self.devices}"
+
+
+def run(tensor: Any, kind: str, dim: int, axis: int, config: Config) -> Any:
+    """The result is interleaved in DRAM."""
+    import ttnn
+
+    keywords = {"cluster_axis": axis, "memory_config": ttnn.DRAM_MEMORY_CONFIG}
+    if config.get("family") != "default":
+        keywords |= {
+            "num_links": config["links"],
+            "topology": ttnn.Topology.Ring if config["ring"] else ttnn.Topology.Linear,
+        }
+        keywords |= {} if kind == "all_reduce" else {"num_workers_per_link": config["workers"]}
+        if kind == "all_gather":  # ttnn.all_gather ignores these settings
+            signals, barrier = resources.semaphores(tensor.device(), (kind, axis), 2)
+            keywords |= {"multi_device_global_semaphore": signals, "barrier_semaphore": barrier}
+            return ttnn.experimental.all_gather_async(tensor, persistent_output_buffer=None, dim=dim, **keywords)
+    return ttnn.all_reduce(tensor, **keywords) if kind == "all_reduce" else getattr(ttnn, kind)(tensor, dim, **keywords)
+
+
+def rings(board: str, mesh: tuple[int, ...]) -> tuple[bool, ...]:
+    """The axes whose ends are wired together, on a board that is run with a ring fabric."""
+    return tuple(mesh == (8, 4) if "galaxy" in board else board == "t3k" and size == 8 for size in mesh)
+
+
+def line_of(chip_board: str, devices: int) -> tuple[int, int]:
+    """The shape of a mesh with this many chips along one axis, which a board can open."""
+    rows, columns = MESH_SHAPES.get(chip_board, (1, devices))
+    return (1, devices) if devices <= columns else (devices, 1) if devices <= rows else (1, devices)
+
+
+class Collective(Op[Problem]):
+    name = "collective"
+    Problem = Problem
+    params = ("is_default", "ring", "links", "workers")
+    kernel_folders = (
+        "ccl/all_gather",
+        "experimental/ccl/all_gather_async",
+        "experimental/ccl/reduce_scatter_minimal_async",
+    )
+    rules = (
+        Rule(
+            "ring",
+            "a ring needs a ring fabric; ttnn accepts one without, then hangs",
+            lambda p, chip, c: c.ring <= p.ring,
+            "hazard",
+        ),
+        Rule("links", "no more links than the board has", lambda p, chip, c: c.links <= p.links, "hazard"),
+        Rule(
+            "workers",
+            "each link's workers and its multiplexer, in both directions, fit the grid",
+            lambda p, chip, c: (c.is_default > 0) | (2 * c.links * (c.workers + 1) <= chip.cores),
+        ),
+    )
+    constants = {  # noqa: RUF012
+        "gather_latency": Constant(6000, "ns", 1),
+        "scatter_latency": Constant(8000, "ns", 1),
+        "gather_hop": Constant(800, "ns a hop", 1),
+        "scatter_hop": Constant(1500, "ns a hop", 1),
+        "gather_loss": Constant({WORMHOLE: 0.15, BLACKHOLE: 1.1}, "extra time over the link's peak", 1),
+        "scatter_loss": Constant({WORMHOLE: 0.2, BLACKHOLE: 1.2}, "extra time over the link's peak", 1),
+        "dram_passes": Constant(1.5, "times that the full tensor crosses DRAM", 1),
+        "few_workers": Constant(0.3, "extra time with one worker a link", 1),
+        "overlap": Constant(1.3, "norm that blends latency and transfer", 0.3),
+    }
+
+    def candidates(self, problem: Problem, chip: Chip) -> Table:
+        workers = (4,) if problem.kind == "all_reduce" else (1, 2, 4)  # all_reduce has no such setting
+        tuned = Table.product(is_default=[0], ring=(0, 1), links=range(1, problem.links + 1), workers=workers)
+        return Table.concat([self.table(problem, chip, [{"family": "default"}]), tuned])
+
+    def encode(self, problem: Problem, chip: Chip, config: Config) -> Sequence[int]:
+        """The default takes all that the fabric offers."""
+        return (
+            (1, problem.ring, problem.links, 4)
+            if config.get("family") == "default"
+            else super().encode(problem, chip, config)
+        )
+
+    def facts(self, problem: Problem, chip: Chip) -> dict[str, float]:
+        return {
+            "full_bytes": problem.full_bytes,
+            "devices": problem.devices,
+            "gathers": problem.kind != "reduce_scatter",
+            "scatters": problem.kind != "all_gather",
+            "link_peak": LINK_PEAK_GBPS[chip.arch],
+            "dram_peak": DRAM_PEAK_GBPS[chip.arch],
+        }
+
+    def estimate(self, x: Table, k: Table) -> Table:
+        """all_reduce is a reduce_scatter and an all_gather. A ring sends half of the data each way round."""
+        hops = np.where(x.ring, x.devices // 2, x.devices - 1)
+        wire = x.full_bytes * (x.devices - 1) / x.devices / (x.link_peak * x.links * (1 + x.ring))
+        latency = x.gathers * (k.gather_latency + hops * k.gather_hop) + x.scatters * (
+            k.scatter_latency + hops * k.scatter_hop
+        )
+        link = wire * (x.gathers * (1 + k.gather_loss) + x.scatters * (1 + k.scatter_loss))
+        link = link * (1 + k.few_workers * (1 / x.workers - 1 / 4))
+        dram = (x.gathers * 1.0 + x.scatters) * k.dram_passes * x.full_bytes / x.dram_peak + 0 * link
+        time_ns = (latency**k.overlap + np.hypot(link, dram) ** k.overlap) ** (1 / k.overlap)
+        return Table(time_ns=time_ns, floor_ns=wire, latency=latency, link=link, dram=dram)
+
+    def features(self, x: Table, estimate: Table) -> Mapping[str, Any]:
+        names = ("is_default", "ring", "links", "workers", "devices", "gathers", "scatters", "link_peak", "full_bytes")
+        return {name: getattr(x, name) for name in names} | {"latency_share": estimate.latency / estimate.time_ns}
+
+    def shape(self, problem: Problem) -> tuple[int, ...]:
+        return (problem.full_bytes,)
+
+    def position(self, problem: Problem) -> Sequence[float]:
+        return math.log2(problem.full_bytes) / 2, math.log2(problem.devices), KINDS.index(problem.kind), problem.ring
+
+    def mesh(self, problem: Problem, board: str) -> tuple[tuple[int, int], str | None]:
+        return line_of(board, problem.devices), "ring" if problem.ring else "line"
+
+    def operands(self, problem: Problem, device: Any, seed: int | None) -> Sequence[Any]:
+        """About `full_bytes`, in whole tiles on every chip, and split along the width."""
+        share = ceil_div(problem.full_bytes, TILE_BYTES[problem.dtype] * problem.devices)
+        width = min(share, 16)
+        local = (
+            1,
+            1,
+            TILE * ceil_div(share, width),
+            TILE * width * (1 if problem.kind == "all_gather" else problem.devices),
+        )
+        return [make_mesh_tensor(local, problem.dtype, device, seed)]
+
+    def launcher(self, problem: Problem, config: Config, device: Any) -> Callable[..., Any]:
+        axis = int(device.shape[1] > 1)
+        return lambda tensor: run(tensor, problem.kind, 3, axis, config)
+
+    def reference(self, problem: Problem, *operands: Any) -> Any:
+        import torch
+
+        chips = list(operands[0])
+        whole = torch.cat(chips, -1) if problem.kind == "all_gather" else sum(chips)
+        return torch.stack(whole.chunk(len(chips), -1) if problem.kind == "reduce_scatter" else [whole] * len(chips))

@@ -1,0 +1,175 @@
+"""One kind of call, worked out once: torch's rules for vectors and empty dims, uploads, the plan, and the label."""
+
+import math
+from typing import Any
+
+import ttnn
+
+from mmtune.errors import InputError, LabelError, ShapeError
+from mmtune.ops.chip import chip_of
+from mmtune.ops.matmul import Problem
+from mmtune.ops.tensors import dtype_named
+from mmtune.runtime import local, mesh, placement, plan, weights
+from mmtune.runtime.decision import Decision
+from mmtune.runtime.local import Options
+from mmtune.runtime.operands import HOW_TO_OVERRIDE, Description
+from mmtune.runtime.placement import REPLICATED, Placement
+from mmtune.runtime.plan import Operand, Plan, Request
+from mmtune.runtime.shapes import Shape
+from mmtune.runtime.weights import Form
+
+
+class Call:
+    def __init__(
+        self,
+        device: Any,
+        described: tuple[Description, Description, Description | None],
+        options: Options,
+        out_placement: Any,
+        weight_dtype: Any,
+    ) -> None:
+        a, b, bias = self.described = described
+        if not (a.shape and b.shape):
+            raise ShapeError(
+                f"both arguments to matmul need to be at least 1D, but they are {len(a.shape)}D and {len(b.shape)}D"
+            )
+        self.mesh_shape = mesh.shape_of(device)
+        # A vector is a matrix of one row; on the right it is a transposed one. Its dim is dropped from the result.
+        self.dropped = [dim for dim, vector in ((-2, a), (-1, b)) if len(vector.shape) == 1]
+        first, self.turn_a = _operand(a, options.transpose_a and -2 not in self.dropped)
+        second, self.turn_b = _operand(b, options.transpose_b or -1 in self.dropped)
+        if weight_dtype is not None and b.placement is None:
+            second = second._replace(dtype=dtype_named(getattr(weight_dtype, "name", str(weight_dtype))))
+        self.given_dtype = options.dtype
+        self.options = options._replace(
+            transpose_a=first.transposed,
+            transpose_b=second.transposed,
+            dtype=options.dtype or getattr(ttnn.DataType, a.dtype),
+        )
+        request = Request(
+            mesh.mesh_of(device), first, second, None, None, tuple(local.problem_fields(self.options).items())
+        )
+        try:
+            self.matrix_shape = request.shape
+            if bias and (math.prod(bias.shape), bias.shape[-1:]) != (request.shape[-1], request.shape[-1:]):
+                raise ShapeError(f"the bias has shape {bias.shape}, and the result has {request.shape[-1]} columns")
+        except ShapeError as error:
+            if any(any(each.placement or ()) for each in described if each):
+                raise LabelError(f"as labelled, {error}; {HOW_TO_OVERRIDE}") from None
+            raise
+        self.dims = [dim for dim in range(-len(request.shape), 0) if dim not in self.dropped]
+        self.shape = tuple(request.shape[dim] for dim in self.dims)
+        if out_placement is not None:
+            asked = placement.parsed(out_placement, len(self.shape), self.mesh_shape)
+            request = request._replace(out=tuple(dim and self.dims[dim] for dim in asked))
+        row = bias and Operand((1, request.shape[-1]), bias.dtype, bias.memory, bias.placement)
+        self.request = request._replace(bias=row)
+        self.is_empty = 0 in (*first.shape, *second.shape)
+        if self.is_empty:
+            Problem(1, 1, 1, **dict(request.fields))  # the keywords are checked all the same
+            self.program = None
+            self._settle(request.out or REPLICATED)
+        else:
+            self.use(plan.plans(self.request)[0])
+
+    def use(self, chosen: Plan) -> None:
+        """Run this plan from now on."""
+        self._settle(chosen.out)
+        r, size = self.request, self.mesh_shape
+        shapes = (
+            _local(r.a.shape, chosen.a, size),
+            _local(r.b.shape, chosen.b, size),
+            _local(r.shape, chosen.out, size),
+        )
+        self.program = mesh.Program(chosen, self.options, shapes, self.given_dtype)
+        b_memory = r.b.memory if chosen.fused or chosen.route.swapped else chosen.decision.problem.b_mem
+        self.forms = [
+            Form(r.a.shape, self.turn_a, r.a.dtype, chosen.a, r.a.memory),
+            Form(r.b.shape, self.turn_b, r.b.dtype, chosen.b, b_memory),
+            r.bias and Form(r.bias.shape, False, r.bias.dtype, chosen.bias, r.bias.memory),
+        ]
+
+    def _settle(self, out: Placement) -> None:
+        self.placement = tuple(dim and self.dims.index(dim) - len(self.dims) for dim in out)
+        self.local_shape = _local(self.shape, self.placement, self.mesh_shape)
+        self.label = mesh.topology(self.placement, len(self.shape), self.mesh_shape)
+
+    def decision(self, device: Any) -> Decision:
+        if self.program:
+            return self.program.plan.decision
+        reason = "an operand is empty, so there is nothing to multiply"
+        return Decision("matmul", Problem(1, 1, 1), chip_of(device), {"family": "default"}, "default", reason, 0)
+
+    def on_device(self, index: int, tensor: Any, device: Any, keep: bool) -> Any:
+        """Operand number `index`, tiled on the device and of rank 2 or more. `keep` caches a host one."""
+        described = self.described[index]
+        if described is None:
+            return None
+        if described.placement is None:
+            form = self.forms[index]
+            assert form is not None
+            return (weights.cached if keep else weights.upload)(tensor, form, device)
+        if described.row_major:
+            tensor = ttnn.to_layout(mesh.in_dram(tensor), ttnn.TILE_LAYOUT)
+        # A fused bias may have any rank, and leaving it alone lets the next call find its pick at once.
+        as_row = len(described.shape) == 1 if index < 2 else self.mesh_shape != (1, 1) or len(described.shape) > 2
+        if as_row:
+            tensor = mesh.reshaped(tensor, (1, described.local_shape[-1]))
+        return tensor
+
+    def run(self, a: Any, b: Any, bias: Any, device: Any, keep: bool = True) -> Any:
+        memory_config = self.options.memory_config
+        if self.program is None:
+            out = self._empty_sum(bias, device)
+        else:
+            # Of two host operands the left one is the activation, which is not worth keeping.
+            a = self.on_device(0, a, device, keep and self.described[1].placement is not None)
+            out = self.program(a, self.on_device(1, b, device, keep), self.on_device(2, bias, device, keep))
+            if self.dropped:
+                out = mesh.reshaped(out, self.local_shape)
+        if (
+            memory_config is not None
+            and not (self.program and self.program.in_place and not self.dropped)
+            and 0 not in self.shape
+        ):
+            out = ttnn.to_memory_config(out, local.concrete(memory_config, out))
+        if self.mesh_shape != (1, 1):
+            out.update_tensor_topology(self.label)
+        return out
+
+    def _empty_sum(self, bias: Any, device: Any) -> Any:
+        """A sum of nothing is zero, to which the bias and the activation still apply."""
+        out = ttnn.zeros(self.local_shape, self.options.dtype, ttnn.TILE_LAYOUT, device)
+        if 0 in self.shape:
+            return out
+        if (row := self.request.bias) is not None:
+            where = tuple(dim if dim == -1 else None for dim in self.placement)
+            if row.placement not in (None, where):
+                raise InputError("with K = 0, the bias must be on the host or placed as the result's columns are")
+            self.forms = [None, None, Form(row.shape, False, row.dtype, where, row.memory)]
+            bias = self.on_device(2, bias, device, keep=False)
+        return mesh.reshaped(mesh.finished(out, bias, self.options.activation), self.local_shape)
+
+    def to_torch(self, out: Any, dtype: Any) -> Any:
+        import torch
+
+        if 0 in self.shape:
+            return torch.zeros(self.shape, dtype=dtype)
+        parts = ttnn.get_device_tensors(out)
+        whole = placement.joined(lambda chip: ttnn.to_torch(parts[chip]), self.placement, self.mesh_shape)
+        return whole.reshape(self.shape).as_subclass(torch.Tensor).to(dtype)
+
+
+def _operand(described: Description, transposed: bool) -> tuple[Operand, bool]:
+    """The operand as a matrix, and whether it is transposed on the host, which saves the device doing so."""
+    shape = (1, *described.shape)[-max(2, len(described.shape)) :]
+    # Block formats share exponents along rows, so transposing one would round it again.
+    if transposed and described.placement is None and len(described.shape) > 1 and not described.dtype.endswith("_B"):
+        return Operand((*shape[:-2], shape[-1], shape[-2]), described.dtype, placement=None), True
+    return Operand(shape, described.dtype, described.memory, described.placement, transposed), False
+
+
+def _local(shape: Shape, where: Placement, mesh_shape: Shape) -> Shape:
+    if (found := placement.local_shape(shape, where, mesh_shape)) is None:
+        raise InputError(f"a result of shape {shape} does not divide evenly as out_placement asks; shard another dim")
+    return found

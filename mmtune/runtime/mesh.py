@@ -1,0 +1,155 @@
+"""Run a plan, and read and write the labels of mesh tensors."""
+
+from functools import lru_cache
+from typing import Any
+
+import ttnn
+
+from mmtune import ops
+from mmtune.ops import collective, resources
+from mmtune.ops.chip import chip_of
+from mmtune.ops.matmul import launch
+from mmtune.runtime import local
+from mmtune.runtime.local import Options
+from mmtune.runtime.placement import Mesh, Placement
+from mmtune.runtime.plan import Moves, Plan, is_aligned
+from mmtune.runtime.shapes import Shape, Side
+
+
+def shape_of(device: Any) -> Shape:
+    return (1, *device.shape)[-2:]
+
+
+def mesh_of(device: Any) -> Mesh:
+    chip, shape, fabric = chip_of(device), shape_of(device), ttnn.get_fabric_config().name
+    if fabric == "DISABLED" or shape == (1, 1):
+        return Mesh(chip, shape)
+    # ttnn accepts a ring on any fabric, so this has to be known: a ring fabric, on an axis whose ends are wired.
+    rings = collective.rings(chip.board, shape) if fabric == "FABRIC_1D_RING" else (False, False)
+    if hasattr(ttnn, "get_num_links"):
+        return Mesh(
+            chip,
+            shape,
+            True,
+            rings,
+            tuple(max(1, ttnn.get_num_links(device, axis)) if shape[axis] > 1 else 1 for axis in (0, 1)),
+        )
+    return Mesh(chip, shape, True, rings)
+
+
+def label(tensor: Any, mesh: Shape) -> list[Any] | None:
+    """The tensor's placements, for all the chips in order or for each axis. None if they are for another mesh."""
+    topology = tensor.tensor_topology()
+    placements, shape = topology.placements(), tuple(topology.distribution_shape())
+    sharded = [each for each, size in zip(placements, shape, strict=True) if hasattr(each, "dim") and size > 1]
+    if not sharded:
+        return [None]
+    if shape == mesh:
+        return list(placements)
+    return sharded if len(sharded) == 1 and max(shape) == mesh[0] * mesh[1] else None
+
+
+def _config(placement: Placement, rank: int, mesh: Shape) -> tuple[list[Any], Any]:
+    """ttnn can't name one dim on two axes, but says the same with one axis over all the chips."""
+    dims = [ttnn.PlacementReplicate() if dim is None else ttnn.PlacementShard(dim + rank) for dim in placement]
+    if placement[0] is not None and placement[0] == placement[1]:
+        return dims[:1], ttnn.MeshShape([mesh[0] * mesh[1]])
+    return dims, ttnn.MeshShape(*mesh)
+
+
+@lru_cache(maxsize=256)
+def topology(placement: Placement, rank: int, mesh: Shape) -> Any:
+    placements, shape = _config(placement, rank, mesh)
+    return ttnn.TensorTopology(
+        shape, placements, [ttnn.MeshCoordinate(r, c) for r in range(mesh[0]) for c in range(mesh[1])]
+    )
+
+
+def mapper(device: Any, placement: Placement, rank: int) -> Any:
+    if not any(placement):
+        return None
+    return ttnn.create_mesh_mapper(device, ttnn.MeshMapperConfig(*_config(placement, rank, shape_of(device))))
+
+
+def in_dram(tensor: Any) -> Any:
+    return (
+        ttnn.to_memory_config(tensor, ttnn.DRAM_MEMORY_CONFIG)
+        if tensor.memory_config() != ttnn.DRAM_MEMORY_CONFIG
+        else tensor
+    )
+
+
+def reshaped(tensor: Any, shape: Shape) -> Any:
+    return tensor if tuple(tensor.shape) == shape else ttnn.reshape(in_dram(tensor), shape)
+
+
+def moved(tensor: Any, moves: Moves) -> Any:
+    for move, config in moves:
+        tensor, dim, dtype = in_dram(tensor), move.dim + len(move.full), tensor.dtype
+        if config is not None:
+            tensor = collective.run(tensor, move.kind, dim, move.axis, config)
+        elif is_aligned(move, shape_of(tensor.device())):
+            tensor = ttnn.mesh_partition(tensor, dim, cluster_axis=move.axis)
+        else:
+            rows = ttnn.mesh_partition(ttnn.to_layout(tensor, ttnn.ROW_MAJOR_LAYOUT), dim, cluster_axis=move.axis)
+            tensor = ttnn.to_layout(rows, ttnn.TILE_LAYOUT)
+        tensor = tensor if tensor.dtype == dtype else ttnn.typecast(tensor, dtype)
+    return tensor
+
+
+def _lowered(tensor: Any, side: Side) -> Any:
+    if side.is_repeated:
+        tensor = ttnn.repeat(in_dram(reshaped(tensor, side.view)), side.repeats)
+    return reshaped(tensor, side.shape)
+
+
+def finished(out: Any, bias: Any, activation: str | None) -> Any:
+    out = out if bias is None else ttnn.add(out, bias)
+    return ttnn.unary_chain(out, [launch.activation(activation)]) if activation else out
+
+
+class Program:
+    """A plan with what each call would otherwise work out again. `shape` is each chip's share of the result."""
+
+    def __init__(self, plan: Plan, options: Options, shapes: tuple[Shape, Shape, Shape], given_dtype: Any) -> None:
+        self.plan, self.options, self.shape = plan, options, shapes[2]
+        p, route = plan.decision.problem, plan.route
+        self.is_lowered = route.swapped or (route.a.shape, route.b.shape) != shapes[:2]
+        self.in_place = not (plan.moves["out"] or plan.fused or self.is_lowered)
+        self.local = options._replace(
+            transpose_a=not options.transpose_b if route.swapped else options.transpose_a,
+            transpose_b=not options.transpose_a if route.swapped else options.transpose_b,
+            activation=None if plan.reduces else options.activation,
+            # As the caller gave it where that means the same, so that the next call finds this pick at once.
+            dtype=given_dtype
+            if given_dtype is None and p.out_dtype == p.a_dtype
+            else getattr(ttnn.DataType, p.out_dtype),
+            memory_config=options.memory_config if self.in_place else None,
+        )
+
+    def __call__(self, a: Any, b: Any, bias: Any) -> Any:
+        """The result, in any memory and with any view of its batch dims unless `in_place`."""
+        plan, moves = self.plan, self.plan.moves
+        if plan.fused:
+            device = a.device()
+            run = resources.kept(
+                device,
+                (plan.fused.problem, str(plan.fused.config)),
+                lambda: ops.get("fused").launcher(plan.fused.problem, plan.fused.config, device),
+            )  # type: ignore[union-attr]
+            out = reshaped(run(*(reshaped(t, (1, 1, *tuple(t.shape)[-2:])) for t in (a, b))), self.shape)
+        else:
+            a, b, bias = moved(a, moves["a"]), moved(b, moves["b"]), moved(bias, moves["bias"])
+            if self.is_lowered:
+                a, b = _lowered(a, plan.route.a), _lowered(b, plan.route.b)
+            if plan.route.swapped:
+                out = ttnn.transpose(local.product(b, a, None, self.local), -2, -1)
+            else:
+                out = local.product(a, b, None if plan.reduces else bias, self.local)
+            if self.is_lowered:
+                out = reshaped(out, moves["out"][0][0].before(shape_of(out.device())) if moves["out"] else self.shape)
+            out = moved(out, moves["out"])
+        if plan.reduces:
+            out = finished(out, bias, self.options.activation)
+            out = out if out.dtype == self.options.dtype else ttnn.typecast(out, self.options.dtype)
+        return out

@@ -1,0 +1,232 @@
+"""Every pair of placements and every plan: ttnn accepts each call, and the values are torch.matmul's."""
+
+import copy
+import itertools
+import math
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+import mmtune
+from mmtune import ops
+from mmtune.errors import InputError, LabelError
+from mmtune.ops import resources
+from mmtune.ops.base import to_json
+from mmtune.ops.chip import chip_of, stand_in
+
+pytestmark = [pytest.mark.mesh, pytest.mark.card]
+REDUCTIONS = ("reduce_scatter", "all_reduce")
+needs_fabric = pytest.mark.skipif(stand_in() == "simulator", reason="the simulator has no fabric")
+
+
+def values(*shape):
+    """Small integers, so that every order of summing gives the same result."""
+    return (torch.rand(shape, generator=torch.Generator().manual_seed(sum(shape))) < 0.15).bfloat16()
+
+
+def placed(ttnn, device, tensor, dims):
+    """Through ttnn's own mappers. `dims` has a dim or None for each mesh axis."""
+    if dims == "host":
+        return tensor
+    dims = [dim + tensor.dim() if dim else None for dim in dims]
+    dims = [dim if size > 1 else None for dim, size in zip(dims, device.shape, strict=True)]
+    sharded = [dim for dim in dims if dim is not None]
+    if len(sharded) == 2 and len(set(sharded)) == 1:
+        mapper = ttnn.ShardTensorToMesh(device, sharded[0])
+    else:
+        mapper = ttnn.ShardTensor2dMesh(device, tuple(device.shape), dims) if sharded else None
+    return ttnn.from_torch(tensor, ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device, mesh_mapper=mapper)
+
+
+def assert_is(shadow, tensor, expected):
+    """Every chip holds the share of `expected` that the tensor's label says it does."""
+    topology = tensor.tensor_topology()
+    coordinates = itertools.product(*map(range, topology.distribution_shape()))
+    for chip, coordinate in zip(shadow.chips(tensor), coordinates, strict=True):
+        share = expected.float()
+        for where, size, index in zip(topology.placements(), topology.distribution_shape(), coordinate, strict=True):
+            share = share.chunk(size, where.dim)[index] if hasattr(where, "dim") else share
+        assert chip.shape == share.shape
+        assert torch.equal(chip, share)
+
+
+def pairs(device, a_dims, b_dims):
+    """Every pair on each axis. On a 2D mesh the other axis takes each pair in turn too, shuffled."""
+    each = list(itertools.product(a_dims, b_dims))
+    others = random.Random(0).sample(each, len(each))
+    return [
+        ((a0, a1), "host" if "host" in (b1, b0 if device.shape[0] > 1 else 0) else (None if b0 == "host" else b0, b1))
+        for (a0, b0), (a1, b1) in zip(others, each, strict=True)
+    ]
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize("batched_b", [False, True])
+def test_every_plan_for_every_pair_of_placements(ttnn, device, shadow, batched_b):
+    from mmtune.runtime import api, plan
+
+    chips = device.get_num_devices()
+    size = 32 * min(chips, 8)
+    a, b = values(chips if chips <= 8 else 32, size, size), values(*[chips] * batched_b, size, size)
+    if chips > 8:  # shadows of 32 chips are slow, so these are smaller, with shards that are not whole tiles
+        a, b = values(32, 32, 64), values(*[32] * batched_b, 64, 32)
+    elif chips == 8:
+        a = values(8, 64, size)
+    expected, ran = a.float() @ b.float(), 0
+    for a_dims, b_dims in pairs(device, (None, -3, -2, -1), (-3, "host") if batched_b else (None, -2, -1, "host")):
+        x, w = placed(ttnn, device, a, a_dims), placed(ttnn, device, b, b_dims)
+        try:
+            call = copy.copy(api.call_for(x, w)[0])
+        except InputError as error:
+            assert stand_in() == "simulator" and "FABRIC_1D" in str(error)
+            continue
+        assert_is(shadow, mmtune.matmul(x, w), expected)
+        for each in plan.plans(call.request):
+            call.use(each)
+            with shadow.briefly():
+                assert_is(shadow, call.run(x, w, None, device, keep=False), expected)
+            ran += 1
+    assert ran >= 8
+
+
+@needs_fabric
+def test_a_column_then_a_row_parallel_layer_reduces_once_with_the_bias_once_and_the_activation_last(
+    ttnn, device, shadow
+):
+    axis = (None, -1) if device.shape[1] > 1 else (-1, None)
+    x, up, down, bias = values(32, 256), values(2048, 256), values(256, 2048) - values(2048, 256).T, values(256) - 2
+    hidden = mmtune.linear(
+        placed(ttnn, device, x, (None, None)), placed(ttnn, device, up, [dim and -2 for dim in axis])
+    )
+    out = mmtune.linear(hidden, placed(ttnn, device, down, axis), bias, activation="relu")
+    expected = ((x.float() @ up.float().T) @ down.float().T + bias).relu()
+    if shadow.active:  # on a card, sums this large are rounded
+        assert_is(shadow, out, expected)
+    assert shadow.count(*REDUCTIONS) == 1
+    assert shadow.count("all_gather") == 0
+    steps = [
+        step.name
+        for step in mmtune.explain(
+            hidden, placed(ttnn, device, down, axis), transpose_b=True, bias=bias, activation="relu"
+        ).steps
+    ]
+    assert steps[-2:] == ["add the bias", "relu"]
+
+
+@needs_fabric
+@pytest.mark.parametrize("where", ["replicate", 0, -1])
+def test_the_result_goes_where_it_is_asked_to(ttnn, device, shadow, where):
+    a, b, bias = values(96, 256), values(256, 160), values(160)
+    out = mmtune.matmul(
+        placed(ttnn, device, a, (None, -1)),
+        b,
+        bias=placed(ttnn, device, bias, (None, None)),
+        out_placement=where,
+        memory_config=ttnn.L1_MEMORY_CONFIG,
+    )
+    assert_is(shadow, out, a.float() @ b.float() + bias)
+    chips = device.get_num_devices()
+    assert tuple(out.shape) == {"replicate": (96, 160), 0: (96 // chips, 160), -1: (96, 160 // chips)}[where]
+    assert out.memory_config() == ttnn.L1_MEMORY_CONFIG
+
+
+@needs_fabric
+def test_sizes_that_do_not_divide_vectors_and_torch_results(ttnn, device, shadow):
+    a, b = values(33, 67), values(67, 1001)
+    assert_is(shadow, mmtune.matmul(placed(ttnn, device, a, (None, None)), b), a.float() @ b.float())
+    with pytest.raises(InputError, match="divide evenly"):
+        mmtune.matmul(a, placed(ttnn, device, b, (None, None)), out_placement=-1)
+    for x, w in ((values(256), values(256, 512)), (values(512, 256), values(256)), (values(256), values(256))):
+        assert_is(shadow, mmtune.matmul(placed(ttnn, device, x, (None, -1)), w), x.float() @ w.float())
+        assert torch.equal(mmtune.matmul(x, w, device=device), x @ w)
+    assert torch.equal(
+        mmtune.matmul(values(1024, 64), values(64, 4096), device=device), values(1024, 64) @ values(64, 4096)
+    )
+
+
+@needs_fabric
+def test_a_false_label_is_refused_and_can_be_overridden(ttnn, device, shadow):
+    x, up, down = values(1, 1, 32, 64), values(64, 512), values(512, 32)
+    hidden = ttnn.matmul(placed(ttnn, device, x, (None, None)), placed(ttnn, device, up, (None, -1)))
+    w = placed(ttnn, device, down, (None, -2))
+    with pytest.raises(LabelError, match="placements="):
+        mmtune.matmul(hidden, w)
+    assert_is(shadow, mmtune.matmul(hidden, w, placements=((None, -1), None)), x.float() @ up.float() @ down.float())
+    from mmtune.runtime import mesh
+
+    w.update_tensor_topology(mesh.topology((None, -1), 4, tuple(device.shape)))
+    with pytest.raises(LabelError, match="no dim 3"):
+        mmtune.matmul(values(32, 512), w)
+
+
+@needs_fabric
+def test_advice_on_placements_runs(ttnn, device, shadow):
+    a, b = values(32, 2048), values(2048, 2048)
+    names = {
+        "ttnn": ttnn,
+        "mmtune": mmtune,
+        "a": placed(ttnn, device, a, (None, None)),
+        "b": placed(ttnn, device, b, (None, None)),
+    }
+    (advice,) = mmtune.advise(names["a"], names["b"])
+    exec(advice.code, names)
+    assert_is(shadow, names["out"], a.float() @ b.float())
+    assert mmtune.explain(names["a"], names["b"]).predicted_ns == pytest.approx(advice.after_ns)
+
+
+@needs_fabric
+def test_every_setting_of_a_collective_and_semaphores_made_once(ttnn, device, shadow, monkeypatch):
+    from mmtune.runtime import mesh
+
+    if 1 not in tuple(device.shape):
+        pytest.skip("collectives are swept on a line or a ring")
+    op, on, made, create = ops.get("collective"), mesh.mesh_of(device), [], ttnn.create_global_semaphore
+    monkeypatch.setattr(ttnn, "create_global_semaphore", lambda *args: made.append(1) or create(*args))
+    resources.release(device)
+    for kind in ("all_gather", "reduce_scatter", "all_reduce"):
+        problem = op.Problem(100_000, math.prod(on.shape), kind, ring=any(on.rings), links=max(on.links))
+        (tensor,), space = op.operands(problem, device, 0), op.space(problem, on.chip)
+        assert set(space.ring.tolist()) == {0, int(problem.ring)}
+        for index in range(len(space)):
+            out = op.launcher(problem, op.decode(space.row(index)), device)(tensor)
+            torch.testing.assert_close(
+                torch.stack(shadow.chips(out)),
+                op.reference(problem, torch.stack(shadow.chips(tensor))),
+                atol=0.1,
+                rtol=0.05,
+            )
+    assert len(made) == 6
+
+
+@needs_fabric
+@pytest.mark.parametrize("kind", ["all_gather_matmul", "matmul_reduce_scatter"])
+def test_a_fused_op_is_picked_only_when_measured_and_only_on_a_ring(
+    ttnn, device, shadow, tmp_path, monkeypatch, request, kind
+):
+    from mmtune.runtime import artifact, ranker
+
+    if tuple(device.shape) != (1, 8):
+        pytest.skip("the fused ops take a ring of chips")
+    op, chip, gathers = ops.get("fused"), chip_of(device), kind == "all_gather_matmul"
+    problem = op.Problem(256, 1024 if gathers else 128, 128 if gathers else 1024, 8, kind)
+    a, b = values(256, 1024), values(1024, 1024)
+    x, w = placed(ttnn, device, a, (None, -1)), placed(ttnn, device, b, (None, -1 if gathers else -2))
+    assert len(mmtune.explain(x, w).steps) == 2
+    entry = {
+        "config": op.decode(op.space(problem, chip).row(0)),
+        "time_ns": 1.0,
+        "noise": 0.01,
+        "ties": 0,
+        "timed": 2,
+        "space_size": 9,
+    }
+    winners = {artifact.entry_key(chip.key, to_json(problem)): entry | {"fingerprint": op.fingerprint()}}
+    replace(ranker.untrained(op, chip.arch), winners=winners).save(tmp_path / "fused")
+    monkeypatch.setenv("MMTUNE_ARTIFACT", str(tmp_path / "fused"))
+    resources.release(device)
+    results = [mmtune.matmul(x, w) for _ in range(2)]
+    assert_is(shadow, results[0], a.float() @ b.float())
+    assert results[0].buffer_address() != results[1].buffer_address()
+    assert shadow.count(f"{kind}_async") == 2 * (request.config.getoption("--fabric") == "ring")
