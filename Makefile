@@ -4,7 +4,7 @@ MMTUNE := $(BIN)/mmtune
 READY := $(VENV)/.ready
 export PYTHON
 
-.PHONY: setup lock demo test lint bench artifacts audit retrain card-check test-sim
+.PHONY: setup lock demo test lint bench artifacts audit retrain card-check test-sim cpu-demo
 
 setup: $(READY)
 
@@ -52,7 +52,7 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 bench: $(READY)
-	for part in imports one_chip; do $(BIN)/python benchmarks/runtime.py $$part || exit; done
+	for part in imports one_chip mesh; do $(BIN)/python benchmarks/runtime.py $$part || exit; done
 	$(BIN)/python benchmarks/scale.py
 
 audit: $(READY)
@@ -67,7 +67,7 @@ card-check: $(READY)
 	$(BIN)/python scripts/card_check.py $(BOARD)
 
 test-sim: $(READY)
-	$(BIN)/pytest -q -m sim --board $(or $(BOARD),p150)
+	$(BIN)/pytest -q -m "sim and $(if $(MESH),,not )mesh" --board $(or $(BOARD),p150) $(if $(MESH),--mesh $(MESH))
 
 # DATA: measurement tables, Tracy reports, and folders of sweeps.
 OPS ?= matmul collective
@@ -83,3 +83,16 @@ artifacts: $(READY)
 		$(MMTUNE) evaluate $(WORK)/$$op $(FOLDERS) --html $(WORK)/$$op.html; \
 		for chip in wormhole_b0 blackhole; do \
 			$(MMTUNE) export $(WORK)/$$op --chip $$chip --out artifacts/$$op-$$chip.mmtune; done; done
+
+# The whole loop on real clocks: a torch op on this machine's CPU.
+CPU := build/cpu-demo
+ATTENTION := examples/chunked_attention
+cpu-demo: export OMP_NUM_THREADS = 1
+cpu-demo: $(READY)
+	rm -rf $(CPU)
+	$(MMTUNE) sweep $(ATTENTION)/train.toml --effort exhaustive --out $(CPU)/train
+	$(MMTUNE) train $(CPU)/train --out $(CPU)/model
+	$(MMTUNE) export $(CPU)/model --out $(CPU)/attention.mmtune
+	$(MMTUNE) sweep $(ATTENTION)/unseen.toml --effort exhaustive --out $(CPU)/unseen
+	$(MMTUNE) evaluate $(CPU)/attention.mmtune $(CPU)/unseen --min-top1 0.95
+	$(MMTUNE) verify $(ATTENTION)/train.toml --artifact $(CPU)/attention.mmtune

@@ -22,7 +22,7 @@ def rows():
     op, rng = ops.get("matmul"), np.random.default_rng(0)
     for number in itertools.count():
         chip = BOARDS[("n150", "p150")[number % 2]]
-        problem = op.Problem(*(32 * int(2 ** rng.uniform(2, 8)) for _ in "MKN"))
+        problem = op.problem_type(*(32 * int(2 ** rng.uniform(2, 8)) for _ in "MKN"))
         space = op.contenders(problem, chip)
         space = space.take(rng.permutation(np.flatnonzero(op.valid(problem, chip, space)))[:ROWS_A_PROBLEM])
         ranking = ranker.rank(op, ranker.untrained(op, chip.arch), problem, chip, space)

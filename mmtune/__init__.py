@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from mmtune.runtime.api import advise, explain, invalidate, linear, matmul, place, redistribute
     from mmtune.runtime.decision import Decision
     from mmtune.runtime.patch import patched
+    from mmtune.runtime.selected import select
 
 __version__ = "0.1.0"
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "place",
     "redistribute",
     "scaled_matmul",
+    "select",
 ]
 _NEEDING_TTNN = {
     **dict.fromkeys(("matmul", "linear", "explain", "advise", "place", "invalidate", "redistribute"), "runtime.api"),
@@ -34,7 +36,7 @@ _NEEDING_TTNN = {
     "einsum": "layers.einsum",
     "scaled_matmul": "layers.scaled",
 }
-_HOMES = _NEEDING_TTNN | {"Decision": "runtime.decision", "Advice": "runtime.advice"}
+_HOMES = _NEEDING_TTNN | {"Decision": "runtime.decision", "Advice": "runtime.advice", "select": "runtime.selected"}
 
 
 def __getattr__(name: str) -> Any:

@@ -33,10 +33,10 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         on_sim, on_card = stand_in() == "simulator", config.getoption("--card")
         marks = {mark.name for mark in item.iter_markers()}
-        if not marks & {"device", "mesh"} and marks & {"sim", "card"}:
-            if not (("sim" in marks and on_sim) or ("card" in marks and on_card)):
-                needs = "the simulator (TT_METAL_SIMULATOR)" if "sim" in marks else "a card (--card)"
-                item.add_marker(pytest.mark.skip(f"needs {needs}"))
+        runs = marks & {"device", "mesh"} or ("sim" in marks and on_sim) or ("card" in marks and on_card)
+        if marks & {"sim", "card"} and not runs:
+            needs = "the simulator (TT_METAL_SIMULATOR)" if "sim" in marks else "a card (--card)"
+            item.add_marker(pytest.mark.skip(f"needs {needs}"))
 
 
 @pytest.fixture(scope="session")

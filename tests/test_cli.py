@@ -152,7 +152,8 @@ def test_the_audit_finds_a_rule_that_drifted(monkeypatch):
 
 
 def test_mock_runs_any_program_in_its_own_cache_and_passes_on_its_exit_code(tmp_path):
-    program = "import os, ttnn; ttnn.open_device(device_id=0); print(ttnn.get_arch_name(), os.environ['TT_METAL_CACHE']); exit(7)"
+    program = "import os, ttnn; ttnn.open_device(device_id=0)\n"
+    program += "print(ttnn.get_arch_name(), os.environ['TT_METAL_CACHE']); exit(7)"
     command = [sys.executable, "-m", "mmtune", "mock", "--board", "P100", "--", sys.executable, "-c", program]
     done = subprocess.run(
         ["env", f"TT_METAL_CACHE={tmp_path}", *command], capture_output=True, text=True, cwd=tmp_path, check=False

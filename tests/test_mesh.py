@@ -186,7 +186,7 @@ def test_every_setting_of_a_collective_and_semaphores_made_once(ttnn, device, sh
     monkeypatch.setattr(ttnn, "create_global_semaphore", lambda *args: made.append(1) or create(*args))
     resources.release(device)
     for kind in ("all_gather", "reduce_scatter", "all_reduce"):
-        problem = op.Problem(100_000, math.prod(on.shape), kind, ring=any(on.rings), links=max(on.links))
+        problem = op.problem_type(100_000, math.prod(on.shape), kind, ring=any(on.rings), links=max(on.links))
         (tensor,), space = op.operands(problem, device, 0), op.space(problem, on.chip)
         assert set(space.ring.tolist()) == {0, int(problem.ring)}
         for index in range(len(space)):
@@ -210,7 +210,7 @@ def test_a_fused_op_is_picked_only_when_measured_and_only_on_a_ring(
     if tuple(device.shape) != (1, 8):
         pytest.skip("the fused ops take a ring of chips")
     op, chip, gathers = ops.get("fused"), chip_of(device), kind == "all_gather_matmul"
-    problem = op.Problem(256, 1024 if gathers else 128, 128 if gathers else 1024, 8, kind)
+    problem = op.problem_type(256, 1024 if gathers else 128, 128 if gathers else 1024, 8, kind)
     a, b = values(256, 1024), values(1024, 1024)
     x, w = placed(ttnn, device, a, (None, -1)), placed(ttnn, device, b, (None, -1 if gathers else -2))
     assert len(mmtune.explain(x, w).steps) == 2

@@ -188,7 +188,7 @@ def test_a_measured_winner_beats_the_ranker_unless_stale_or_denied(ttnn, device)
 def test_the_gate_sees_that_a_mock_board_computes_nothing(ttnn, device):
     from mmtune.runtime.bench import Bench
 
-    status, cause = Bench(MATMUL, Problem(64, 64, 64), device, with_values=True).check({"family": "default"})
+    status, _ = Bench(MATMUL, Problem(64, 64, 64), device, with_values=True).check({"family": "default"})
     assert status != "ok"
     assert gate.errors(torch.tensor([1.0, float("nan")]), torch.ones(2)).l2 == float("inf")
 

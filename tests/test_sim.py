@@ -7,6 +7,7 @@ import pytest
 import torch
 from problems import MATMUL, call, loaded, one_of_each_family
 
+import mmtune
 from mmtune.ops.chip import chip_of, stand_in
 from mmtune.ops.matmul import Problem
 from mmtune.runtime import gate, ranker, settings, timers
@@ -99,3 +100,34 @@ def test_tune_mode_measures_and_its_pick_can_be_captured(ttnn, device, monkeypat
     call(ttnn, problem, operands)
     assert min(timers.trace(device, lambda: call(ttnn, problem, operands), 3)) > 0
     assert call(ttnn, problem, operands, "explain").basis == "measured"
+
+
+def assert_near(ours, theirs, limit=0.02):
+    assert ours.shape == theirs.shape
+    assert gate.errors(ours.detach().float(), theirs.detach().float()).l2 < limit
+
+
+@pytest.mark.parametrize("sizes", [([40], [2, 40, 33]), ([2, 1, 5, 40], [3, 40, 7]), ([3, 33, 40], [40]), ([40], [40])])
+def test_torchs_broadcasts(ttnn, device, sizes):
+    a, b = (torch.randn(size, generator=torch.Generator().manual_seed(0)).bfloat16() for size in sizes)
+    assert_near(mmtune.matmul(a, b, device=device), a.float() @ b.float())
+
+
+def test_the_layers(ttnn, device):
+    torch.manual_seed(0)
+    x, w = torch.randn(40, 64, requires_grad=True), torch.randn(33, 64, requires_grad=True)
+    ours, theirs = mmtune.einsum("ik,jk->ij", x, w, device=device), x @ w.T
+    grad = torch.randn_like(theirs)
+    for pair in zip(
+        (ours, *torch.autograd.grad(ours, (x, w), grad)),
+        (theirs, *torch.autograd.grad(theirs, (x, w), grad)),
+        strict=True,
+    ):
+        assert_near(*pair)
+    with torch.no_grad():
+        out, amax = mmtune.scaled_matmul(x, w.T, 0.5, 3, 2, dtype=ttnn.bfloat8_b, return_amax=True, device=device)
+        assert_near(gate.to_host(out), 3 * theirs, 0.03)
+        assert_near(gate.to_host(amax), 1.5 * theirs.abs().max())
+        ttnn.SetDefaultDevice(device)
+        assert_near(torch.compile(lambda x, w: 2 - x @ w.T, backend="mmtune")(x, w), 2 - theirs)
+        ttnn.SetDefaultDevice(None)

@@ -130,7 +130,7 @@ def test_nothing_passes_without_a_baseline(faulty, monkeypatch):
     from mmtune.runtime.bench import Bench
 
     op = ops.get("faulty")
-    problem = op.Problem(4, faults=True)
+    problem = op.problem_type(4, faults=True)
     assert Bench(op, problem, None, with_values=True).check({"knob": 6}) == ("ok", "")
     for knob, cause in ((5, "did not run"), (3, "itself wrong")):
         monkeypatch.setattr(op, "baseline", lambda *_, knob=knob: (problem, {"knob": knob}))
@@ -144,7 +144,7 @@ from mmtune import ops
 from mmtune.ops.chip import CPU
 from mmtune.runtime import tune
 op = ops.get("faulty")
-decisions = list(ThreadPoolExecutor(3).map(lambda _: tune.decide(op, op.Problem(5), CPU, None), range(3)))
+decisions = list(ThreadPoolExecutor(3).map(lambda _: tune.decide(op, op.problem_type(5), CPU, None), range(3)))
 print(*{(d.basis, d.config["knob"]) for d in decisions})
 """
 

@@ -90,7 +90,8 @@ def test_every_route_for_a_broadcast(ttnn, device, shadow):
         a, b = map(torch.randn, sizes)
         x, w = (put(ttnn, device, t, "tiled") for t in (a, b))
         call = copy.copy(api.call_for(x, w)[0])
-        assert len(plans := plan.plans(call.request)) == routes
+        plans = plan.plans(call.request)
+        assert len(plans) == routes
         for each in plans:
             call.use(each)
             torch.testing.assert_close(read(shadow, call.run(x, w, None, device)), a @ b, atol=1e-4, rtol=1e-4)

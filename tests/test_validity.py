@@ -46,6 +46,14 @@ def test_no_pick_is_refused_under_any_l1_pressure(ttnn, device, board):
     assert {"2d", "1d_in0", "1d_in1", "reuse", "dram_sharded", "minimal"} <= set(families)
 
 
+def test_no_dram_reader_is_left_past_n(ttnn, device):
+    for problem, operands in loaded([Problem(32, 64, N, b_mem="dram_width") for N in (448, 544, 2112)], device):
+        space = MATMUL.space(problem, chip_of(device))
+        for workers in set(space.workers.tolist()) - {0}:
+            config = MATMUL.decode(space.row((space.workers == workers).argmax()))
+            assert MATMUL.launcher(problem, config, device)(*operands).shape[-1] == problem.N
+
+
 def captured(ttnn, run):
     """The bytes of L1 that the matmul's own buffers take, and the name of its program factory."""
     ttnn.graph.begin_graph_capture(ttnn.graph.RunMode.NO_DISPATCH)

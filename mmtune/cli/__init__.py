@@ -38,8 +38,13 @@ for _wrapper in (boards.mock, advise.run):
 
 def main() -> None:
     warnings.showwarning = lambda message, *_, **__: say(str(message))
+    arguments = sys.argv[1:]
+    if arguments[:1] == ["sweep"] and "--ray" in arguments:  # typer has no options whose value may be left out
+        after = arguments.index("--ray") + 1
+        if after == len(arguments) or arguments[after].startswith("-") or arguments[after].endswith(".toml"):
+            arguments.insert(after, "local")
     try:
-        sys.exit(int(app(prog_name="mmtune", standalone_mode=False) or 0))
+        sys.exit(int(app(arguments, prog_name="mmtune", standalone_mode=False) or 0))
     except (InputError, NoConfigError, FallbackError) as error:
         _fail(str(error), 2)
     except OSError as error:

@@ -76,7 +76,9 @@ def explain(
         (rule, int(np.sum(~np.broadcast_to(rule.holds(problem, chip, candidates), len(candidates)))))
         for rule in tuned.rules
     )
-    rejected = [{"rule": rule.name, "reason": rule.reason, "candidates": count} for rule, count in counts if count]
+    rejected: list[dict[str, Any]] = [
+        {"rule": rule.name, "reason": rule.reason, "candidates": count} for rule, count in counts if count
+    ]
     if as_json:
         print_json(
             decision.to_json() | {"space_size": size, "rejected": rejected, "advice": [vars(tip) for tip in tips]}
@@ -103,7 +105,7 @@ def _setting(text: str) -> tuple[str, Any]:
 def _problem(op: Op[Any], sizes: list[int], given: dict[str, Any]) -> Any:
     from mmtune.sweep.spec import check_field
 
-    fields = dataclasses.fields(op.Problem)
+    fields = dataclasses.fields(op.problem_type)
     required = [field.name for field in fields if field.default is dataclasses.MISSING]
     if len(sizes) != len(required):
         raise InputError(f"{op.name} takes {len(required)} sizes, not {len(sizes)}; give {' '.join(required)}")
@@ -111,7 +113,7 @@ def _problem(op: Op[Any], sizes: list[int], given: dict[str, Any]) -> Any:
         if name not in (known := [field.name for field in fields]):
             raise unknown("field", name, known)
         check_field(op, name, [value])
-    return op.Problem(**dict(zip(required, sizes, strict=True)) | given)
+    return op.problem_type(**dict(zip(required, sizes, strict=True)) | given)
 
 
 def brief(config: Config) -> str:

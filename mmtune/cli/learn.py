@@ -34,7 +34,8 @@ def train(
     trained = model.train(dataset.op_of(rows), rows, Recipe(seed, start), out)
     counts = trained.provenance
     print(
-        f"{out}: a {trained.op} model of {counts['measured_rows']:,} measured and {counts['modelled_rows']:,} modelled rows"
+        f"{out}: a {trained.op} model of {counts['measured_rows']:,} measured "
+        f"and {counts['modelled_rows']:,} modelled rows"
     )
 
 
@@ -64,7 +65,8 @@ def evaluate(
         "Each source is scored by a model fitted without it."
         if by_source
         else (
-            f"Shapes that the model was trained on are scored by {evaluation.FOLDS} models, each fitted without a fifth of "
+            f"Shapes that the model was trained on are scored by {evaluation.FOLDS} models, each fitted without "
+            "a fifth of "
             "the shapes; other shapes by the model itself."
         )
     )
@@ -106,7 +108,8 @@ def export(
     frozen = exported(model, chip and arch_named(chip))
     frozen.save(out)
     print(
-        f"{out}: {frozen.op} on {' and '.join(frozen.constants)}, {len(frozen.winners)} measured picks, {out.stat().st_size:,} bytes"
+        f"{out}: {frozen.op} on {' and '.join(frozen.constants)}, "
+        f"{len(frozen.winners)} measured picks, {out.stat().st_size:,} bytes"
     )
 
 

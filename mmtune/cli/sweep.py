@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -21,9 +21,10 @@ from mmtune.cli.common import (
     progress,
     say,
 )
-from mmtune.errors import unknown
+from mmtune.errors import InputError, unknown
 from mmtune.files import write_atomically
 from mmtune.ops.chip import board_named
+from mmtune.runtime import settings
 from mmtune.runtime.search import EFFORTS
 
 if TYPE_CHECKING:
@@ -39,6 +40,9 @@ Reset = Annotated[str | None, typer.Option(help="Run after a hang or a crash. De
 Timeout = Annotated[float, typer.Option(min=0.1, help="Seconds after which a config counts as hung.")]
 Recording = Annotated[list[Path] | None, typer.Option("--replay", help="Measurements for --timer replay.")]
 Noise = Annotated[float, typer.Option(min=0, max=1, help="Relative noise added to replayed times.")]
+
+
+_KINDS = {"model": "modelled", "replay": "replayed"}
 
 
 @contextmanager
@@ -59,6 +63,11 @@ def sweep(
     effort: Annotated[str, typer.Option(help="quick, normal or exhaustive.")] = "normal",
     max_configs: Annotated[int | None, typer.Option(min=1, help="The most configs to try on one problem.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count, and estimate the time.")] = False,
+    shard: Annotated[str, typer.Option(metavar="I/N", help="Take the Ith of N even shares of the problems.")] = "1/1",
+    ray: Annotated[
+        str | None, typer.Option(metavar="[ADDRESS]", help="Run on a Ray cluster, or on this machine's cards.")
+    ] = None,
+    workers: Annotated[int | None, typer.Option(min=1, help="For a local --ray. Default: one for each card.")] = None,
     artifact: ArtifactFile = None,
     card: Card = None,
     reset_command: Reset = None,
@@ -67,28 +76,40 @@ def sweep(
     noise: Noise = 0,
 ) -> None:
     """Time candidates into Parquet."""
-    from mmtune.sweep import run, runners, spec
+    from mmtune.sweep import cluster, run, runners, spec
+    from mmtune.sweep.supervisor import card_count
 
     loaded = spec.load(spec_file)
     if effort not in EFFORTS:
         raise unknown("effort", effort, EFFORTS)
     target = runners.target(loaded.op, board, timer, card, reset_command, timeout)
-    problems, plan = loaded.problems, run.Effort(effort, max_configs, loaded.seed)
+    problems, plan = run.shard(loaded.problems, shard), run.Effort(effort, max_configs, loaded.seed)
     if dry_run:
         configs, seconds = run.estimate(loaded.op, problems, board_named(target.board), target.timer, plan)
         print(
-            f"{len(problems):,} problems, about {configs:,} configs, roughly {duration(seconds)} with the {target.timer} timer"
+            f"{len(problems):,} problems, about {configs:,} configs, "
+            f"roughly {duration(seconds)} with the {target.timer} timer"
         )
         return
     statuses, new_rows = Counter[str](), 0
-    with closing(runners.make(loaded.op, target, artifact, replay or (), noise)) as runner:
-        for outcome in progress((run.sweep_into(out, runner, p, plan) for p in problems), "problems", len(problems)):
+    with ExitStack() as stack:
+        if ray and replay:
+            raise InputError("a replay needs no cards; drop --ray")
+        if ray:
+            model = settings.artifact_for(loaded.op.name, board_named(target.board).arch, artifact)
+            cards = workers or (card_count() if target.timer in ("trace", "profiler") and target.cards else 0) or 1
+            outcomes = cluster.sweep(
+                stack.enter_context(cluster.connected(ray, cards)), loaded.op.name, target, model, problems, plan, out
+            )
+        else:
+            runner = stack.enter_context(closing(runners.make(loaded.op, target, artifact, replay or (), noise)))
+            outcomes = (run.sweep_into(out, runner, problem, plan) for problem in problems)
+        for outcome in progress(outcomes, "problems", len(problems)):
             statuses, new_rows = statuses + outcome.statuses, new_rows + outcome.new_rows
             if outcome.skipped or set(outcome.statuses) - {"ok"}:
-                say(
-                    f"{outcome.problem}: {f'skipped ({outcome.skipped})' if outcome.skipped else dict(outcome.statuses)}"
-                )
-    kind = "measured" if runner.measured else "replayed" if replay else "modelled"
+                what = f"skipped ({outcome.skipped})" if outcome.skipped else dict(outcome.statuses)
+                say(f"{outcome.problem}: {what}")
+    kind = _KINDS.get(target.timer, "measured")
     print(
         f"{out}: {statuses.total():,} {kind} rows, {new_rows:,} new:",
         ", ".join(f"{n:,} {s}" for s, n in statuses.items()),
@@ -129,7 +150,7 @@ def verify(
     loaded, verdicts = spec.load(spec_file), []
     target = runners.target(loaded.op, board, timer, card, reset_command, timeout)
     with closing(runners.make(loaded.op, target, artifact, replay or (), noise)) as runner:
-        kind = "measured" if runner.measured else "replayed" if replay else "modelled"
+        kind = _KINDS.get(target.timer, "measured")
         for problem in progress(loaded.problems, "problems", len(loaded.problems)):
             verdicts.append(verdict := verify_pick(runner, problem))
             rows = [[f"the {verdict.basis} pick", microseconds(verdict.time_ns), "", "", verdict.failure]]

@@ -63,7 +63,8 @@ def _changes(artifact: Artifact, installed: str) -> str:
 
 def _described(artifact: Any) -> str:
     rows = artifact.provenance.get("measured_rows", 0)
-    return f"made for {artifact.fingerprint or 'any build'} from {rows:,} measured rows; {len(artifact.winners)} measured picks"
+    build = artifact.fingerprint or "any build"
+    return f"made for {build} from {rows:,} measured rows; {len(artifact.winners)} measured picks"
 
 
 def retrain(

@@ -49,11 +49,17 @@ def boost(
     absolute, within = row_weights(data, groups, importance)
     totals, host = np.maximum(np.bincount(groups, within), 1e-12), overheads_of(data, overheads)
 
+    sample = slice(None, None, len(data) // 10_000 + 1)
+
     def objective(correction: Array, _: lightgbm.Dataset) -> tuple[Array, Array]:
         seen, slope, _floor = on_host(estimate_ns * np.exp(correction), *host)
         error = np.log(seen) - log_time
         relative = error - (np.bincount(groups, within * error) / totals)[groups]
-        pull_absolute, pull_within = absolute / np.hypot(1, error / HUBER), within / np.hypot(1, relative / HUBER)
+        # While most rows are far off, as with no cost model or after a big change, they are no outliers.
+        pull_absolute, pull_within = (
+            w / np.hypot(1, e / max(HUBER, np.median(abs(e[sample]))))
+            for w, e in ((absolute, error), (within, relative))
+        )
         ranking = pull_within * relative
         ranking -= within * (np.bincount(groups, ranking) / totals)[groups]
         return slope * (pull_absolute * error + ranking), slope**2 * (pull_absolute + pull_within) + 1e-6

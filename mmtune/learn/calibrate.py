@@ -90,7 +90,7 @@ def calibrate(data: Dataset, start: Artifact, importance: Array, correction: Arr
         return priors * np.exp(shifts[0] + shifts[1:]), clock_priors * np.exp((z * scale)[split:].reshape(2, -1))
 
     def device_ns(constants: Array) -> Array:
-        time_ns = np.exp(correction)
+        time_ns: Array = np.exp(correction)
         for (mask, x), values in zip(parts, constants, strict=False):
             time_ns[mask] *= op.estimate(x, Table(**dict(zip(names, values, strict=True)))).time_ns
         return time_ns
@@ -102,7 +102,7 @@ def calibrate(data: Dataset, start: Artifact, importance: Array, correction: Arr
     log_time = np.log(data.column("time_ns"))
 
     def both_errors(errors: Array) -> Array:
-        return np.concatenate([errors, errors - (means @ errors)[groups]]) / ROW_ERROR
+        return np.asarray(np.concatenate([errors, errors - (means @ errors)[groups]]) / ROW_ERROR)
 
     def errors(z: Array) -> tuple[Array, Array, tuple[Array, Array, Array]]:
         constants, overheads = unpack(z)

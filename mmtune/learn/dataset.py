@@ -42,7 +42,7 @@ class Dataset:
     def case(self, index: int) -> tuple[Any, Chip]:
         """A row's problem and chip."""
         row = self.rows.row(index, named=True)
-        return self.op.Problem(**json.loads(row["problem"])), store.chip_of_row(row)
+        return self.op.problem_type(**json.loads(row["problem"])), store.chip_of_row(row)
 
     def by_arch(self) -> list[tuple[str, Array]]:
         return [(arch, (self.rows["arch"] == arch).to_numpy()) for arch in self.rows["arch"].unique().sort()]
@@ -73,7 +73,7 @@ def of(op: Op[Any], stored: pl.DataFrame) -> Dataset:
     for start, size, first in zip(starts, sizes, rows[starts].iter_rows(named=True), strict=True):
         chip = store.chip_of_row(first)
         try:
-            problem = op.Problem(**json.loads(first["problem"]))
+            problem = op.problem_type(**json.loads(first["problem"]))
             parsed = [json.loads(next(configs)) for _ in range(size)]
             params[start : start + size] = [op.encode(problem, chip, config) for config in parsed]
         except (ValueError, TypeError, AttributeError) as error:

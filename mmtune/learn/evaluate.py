@@ -175,7 +175,7 @@ def summary(rows: pl.DataFrame, describe: Callable[[str], str]) -> dict[str, Any
 
 def report(data: Dataset, rows: pl.DataFrame, method: str) -> dict[str, Any]:
     def describe(problem: str) -> str:
-        return str(data.op.Problem(**json.loads(problem)))
+        return str(data.op.problem_type(**json.loads(problem)))
 
     kinds = {"measured": rows.filter("measured"), "modelled": rows.filter(~pl.col("measured"))}
     return {"op": data.op.name, "method": method} | {

@@ -79,7 +79,6 @@ def exported(path: Path, arch: str | None) -> Artifact:
     if arch is None:
         return model
     model.require(arch)
-    entries = (
-        {key: value for key, value in table.items() if f" {arch} " in key} for table in (model.winners, model.denied)
-    )
-    return replace(model, constants={arch: model.constants[arch]}, winners=next(entries), denied=next(entries))
+    winners = {key: entry for key, entry in model.winners.items() if f" {arch} " in key}
+    denied = {key: configs for key, configs in model.denied.items() if f" {arch} " in key}
+    return replace(model, constants={arch: model.constants[arch]}, winners=winners, denied=denied)

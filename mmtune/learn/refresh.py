@@ -29,7 +29,7 @@ class Comparison:
 
     def lines(self) -> list[str]:
         return [
-            f"{name:8} top-1 {s['top1']:.3f}, median error {s['median_error']:.1%}, on {s['problems']} measured problems"
+            f"{name:8} top-1 {s['top1']:.3f}, median error {s['median_error']:.1%}, on {s['problems']} timed problems"
             for name, s in vars(self).items()
         ]
 

@@ -27,8 +27,8 @@ def notes(summary: dict[str, Any]) -> list[str]:
         lines[0] += f" On rows timed on the device alone: {device:.1%}."
     if (default := summary["against_default"])["problems"]:
         lines.append(
-            f"Where the default was timed too ({default['problems']} problems), the pick is {default['speed_up']:.2f}x as "
-            f"fast, and over 5% slower in {default['over_5_percent_slower']}."
+            f"Where the default was timed too ({default['problems']} problems), "
+            f"the pick is {default['speed_up']:.2f}x as fast, and over 5% slower in {default['over_5_percent_slower']}."
         )
     return lines
 

@@ -17,6 +17,7 @@ from mmtune.runtime.trees import Trees
 MODELLED_WEIGHT = 0.02
 OLD_BUILD_WEIGHT = 0.25
 """Of rows from other builds, when there are measurements from the installed one."""
+SUPERSEDED_WEIGHT = 0.01
 BASE_FIRMNESS = 5.0
 """How much more a base artifact's constants are believed than the priors."""
 MAX_COVERAGE = 4000
@@ -35,6 +36,13 @@ def fit(data: Dataset, recipe: Recipe) -> Artifact:
     op, base, measured = data.op, recipe.base, data.column("measured")
     current = measured & (data.rows["fingerprint"] == op.fingerprint()).to_numpy() & bool(op.fingerprint())
     importance = np.where(measured, np.where(current | ~current.any(), 1, OLD_BUILD_WEIGHT), MODELLED_WEIGHT)
+    if current.any():  # an older timing of what has been timed again says nothing more
+        again = (
+            data.rows.with_columns(new=current)
+            .select(pl.col("new").any().over("problem", "config", "board"))["new"]
+            .to_numpy()
+        )
+        importance = np.where(again & ~current, SUPERSEDED_WEIGHT, importance)
     model = base or Artifact(op.name, {})
     model = replace(model, constants={arch: {} for arch, _ in data.by_arch()} | model.constants)
     if base is None:

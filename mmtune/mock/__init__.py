@@ -22,6 +22,7 @@ __all__ = ["environment", "open"]
 
 NOTICE = "mmtune: mock {}: ttnn checks every call, but nothing runs and values read back are zeros"
 _QUIET = {"TT_LOGGER_LEVEL": "off", "LOGURU_LEVEL": "ERROR", "TT_METAL_INSPECTOR": "0"}
+_QUIET["OMPI_MCA_btl"] = "self"  # otherwise ttnn's MPI listens on every network interface
 _board_of_process: str | None = None
 
 

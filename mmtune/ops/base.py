@@ -53,7 +53,7 @@ class Op(ABC, Generic[P]):
     """A tunable op. Only the abstract methods and the first three attributes are required."""
 
     name: str
-    Problem: type[P]
+    problem_type: type[P]
     """A frozen dataclass of ints, bools and strings. It raises InputError for values that make no sense."""
     params: tuple[str, ...]
     """The integer columns of a candidate. One named `is_default` marks the library's own choice."""
@@ -73,7 +73,7 @@ class Op(ABC, Generic[P]):
     # The space
 
     @abstractmethod
-    def candidates(self, problem: P, chip: Chip) -> Table:
+    def candidates(self, problem: P, chip: Chip, /) -> Table:
         """Everything worth considering, before the rules."""
 
     def contenders(self, problem: P, chip: Chip) -> Table:
@@ -96,7 +96,7 @@ class Op(ABC, Generic[P]):
         candidate = self.table(problem, chip, [config])
         return [rule for rule in self.rules if not np.all(rule.holds(problem, chip, candidate))]
 
-    def encode(self, problem: P, chip: Chip, config: Config) -> Sequence[int]:
+    def encode(self, problem: P, chip: Chip, config: Config, /) -> Sequence[int]:
         """A config as a row of `params`. Raises InputError if it can't be understood."""
         is_default = config.get("family") == "default"
         if missing := [name for name in self.params if name not in (*config, "is_default") and not is_default]:
@@ -117,7 +117,7 @@ class Op(ABC, Generic[P]):
 
     # The model. Its methods get the facts and the params as columns, for many problems at once.
 
-    def facts(self, problem: P, chip: Chip) -> dict[str, float]:
+    def facts(self, problem: P, chip: Chip, /) -> dict[str, float]:
         """The problem as numbers."""
         return {k: float(v) for k, v in vars(problem).items() if not isinstance(v, str)}
 
@@ -129,7 +129,7 @@ class Op(ABC, Generic[P]):
         """A `time_ns` column from the constants `k`, and its terms. With no cost model the trees learn it all."""
         return Table(time_ns=np.full(len(x), 1000.0))
 
-    def features(self, x: Table, estimate: Table) -> Mapping[str, Any]:
+    def features(self, x: Table, estimate: Table, /) -> Mapping[str, Any]:
         return vars(x)
 
     def shape(self, problem: P) -> tuple[int, ...]:
@@ -151,7 +151,7 @@ class Op(ABC, Generic[P]):
         return chip
 
     @abstractmethod
-    def operands(self, problem: P, device: Any, seed: int | None) -> Sequence[Any]:
+    def operands(self, problem: P, device: Any, seed: int | None, /) -> Sequence[Any]:
         """Zero-mean random operands on the device. With no seed the values don't matter."""
 
     @abstractmethod
@@ -159,7 +159,7 @@ class Op(ABC, Generic[P]):
         """A function from the operands to the result."""
 
     @abstractmethod
-    def reference(self, problem: P, *operands: Any) -> Any:
+    def reference(self, problem: P, /, *operands: Any) -> Any:
         """The exact result, from the operands as fp32 torch tensors."""
 
     def baseline(self, problem: P, chip: Chip) -> tuple[P, Config] | None:
@@ -175,11 +175,11 @@ class Op(ABC, Generic[P]):
 
     # Words
 
-    def presets(self, model: str, options: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    def presets(self, model: str, options: Mapping[str, Any], /) -> Iterator[dict[str, Any]]:
         """The problems of a named model, as fields."""
         raise InputError(f"{self.name} has no model presets; list its problems instead")
 
-    def code(self, problem: P, chip: Chip, config: Config) -> str:
+    def code(self, problem: P, chip: Chip, config: Config, /) -> str:
         """Code to paste that runs the config."""
         return json.dumps(config)
 

@@ -75,7 +75,7 @@ def line_of(chip_board: str, devices: int) -> tuple[int, int]:
 
 class Collective(Op[Problem]):
     name = "collective"
-    Problem = Problem
+    problem_type = Problem
     params = ("is_default", "ring", "links", "workers")
     kernel_folders = (
         "ccl/all_gather",
@@ -177,5 +177,5 @@ class Collective(Op[Problem]):
         import torch
 
         chips = list(operands[0])
-        whole = torch.cat(chips, -1) if problem.kind == "all_gather" else sum(chips)
+        whole = torch.cat(chips, -1) if problem.kind == "all_gather" else operands[0].sum(0)
         return torch.stack(whole.chunk(len(chips), -1) if problem.kind == "reduce_scatter" else [whole] * len(chips))

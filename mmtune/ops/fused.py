@@ -66,7 +66,7 @@ def _with_semaphores(chip: Chip) -> Chip:
 
 class Fused(Op[Problem]):
     name = "fused"
-    Problem = Problem
+    problem_type = Problem
     params = Candidate._fields
     constants = _MATMUL.constants
     kernel_folders = (
@@ -82,7 +82,7 @@ class Fused(Op[Problem]):
         ),
         Rule(
             "one_block",
-            "the matmul follows the collective once, in one output block a core, and in K blocks within one chip's slice",
+            "one output block a core, and K blocks within one chip's slice: the matmul follows the collective once",
             lambda p, chip, c: (
                 (c.out_block_h == c.per_core_M)
                 & (c.out_block_w == c.per_core_N)

@@ -51,7 +51,7 @@ def _watch_closing() -> None:
 
 
 def semaphores(device: Any, use: Any, count: int) -> tuple[list[Any], Any]:
-    """`count` global semaphores and a barrier. Two sets alternate, since a chip may start a call before another ends."""
+    """`count` global semaphores and a barrier. Two sets alternate, since chips may be one call apart."""
     import ttnn
 
     def make() -> Any:

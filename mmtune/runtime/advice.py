@@ -33,7 +33,8 @@ class Advice:
     changes_result: bool = False
 
     def __str__(self) -> str:
-        times = f"{self.before_ns / 1e3:,.1f} us -> {self.after_ns / 1e3:,.1f} us, and {self.conversion_ns / 1e3:,.1f} us to convert"
+        times = f"{self.before_ns / 1e3:,.1f} us -> {self.after_ns / 1e3:,.1f} us"
+        times += f", and {self.conversion_ns / 1e3:,.1f} us to convert"
         return "\n    ".join([f"{self.change}: {times}", *self.code.splitlines()])
 
 

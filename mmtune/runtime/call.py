@@ -62,12 +62,11 @@ class Call:
         if out_placement is not None:
             asked = placement.parsed(out_placement, len(self.shape), self.mesh_shape)
             request = request._replace(out=tuple(dim and self.dims[dim] for dim in asked))
-        row = bias and Operand((1, request.shape[-1]), bias.dtype, bias.memory, bias.placement)
+        row = Operand((1, request.shape[-1]), bias.dtype, bias.memory, bias.placement) if bias else None
         self.request = request._replace(bias=row)
-        self.is_empty = 0 in (*first.shape, *second.shape)
-        if self.is_empty:
+        self.program: mesh.Program | None = None
+        if 0 in (*first.shape, *second.shape):
             Problem(1, 1, 1, **dict(request.fields))  # the keywords are checked all the same
-            self.program = None
             self._settle(request.out or REPLICATED)
         else:
             self.use(plan.plans(self.request)[0])

@@ -228,7 +228,10 @@ def problem_of(a: Any, b: Any, bias: Any, options: Options) -> Problem:
         options = options._replace(
             compute_kernel_config=ttnn.create_matmul_attributes(a, b, plain, []).compute_kernel_config
         )
-    fields = problem_fields(options) | {"transpose_a": options.transpose_a, "transpose_b": options.transpose_b}
+    fields: dict[str, Any] = problem_fields(options) | {
+        "transpose_a": options.transpose_a,
+        "transpose_b": options.transpose_b,
+    }
     for name, tensor in (("a", a), ("b", b)):
         fields[f"batch_{name}"] = math.prod(tuple(tensor.shape)[:-2])
         fields |= {f"{name}_dtype": tensor.dtype.name, f"{name}_mem": str(Memory.from_ttnn(tensor.memory_config()))}
@@ -237,7 +240,7 @@ def problem_of(a: Any, b: Any, bias: Any, options: Options) -> Problem:
 
 def concrete(memory_config: Any, tensor: Any) -> Any:
     """With a shard shape for the tensor, if the config is sharded and has none."""
-    memory, (*batch, height, width) = Memory.from_ttnn(memory_config), (1, 1, *tensor.shape)
+    memory, shape = Memory.from_ttnn(memory_config), (1, 1, *tensor.shape)
     if not memory.sharded or memory.cores or memory.layout == "ND_SHARDED":
         return memory_config
-    return memory.spread(math.prod(batch) * tiles(height), tiles(width), chip_of(tensor.device())).to_ttnn()
+    return memory.spread(math.prod(shape[:-2]) * tiles(shape[-2]), tiles(shape[-1]), chip_of(tensor.device())).to_ttnn()

@@ -1,6 +1,6 @@
 """Run a plan, and read and write the labels of mesh tensors."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import ttnn
@@ -130,13 +130,9 @@ class Program:
     def __call__(self, a: Any, b: Any, bias: Any) -> Any:
         """The result, in any memory and with any view of its batch dims unless `in_place`."""
         plan, moves = self.plan, self.plan.moves
-        if plan.fused:
-            device = a.device()
-            run = resources.kept(
-                device,
-                (plan.fused.problem, str(plan.fused.config)),
-                lambda: ops.get("fused").launcher(plan.fused.problem, plan.fused.config, device),
-            )  # type: ignore[union-attr]
+        if fused := plan.fused:
+            make = partial(ops.get("fused").launcher, fused.problem, fused.config, a.device())
+            run = resources.kept(a.device(), (fused.problem, str(fused.config)), make)
             out = reshaped(run(*(reshaped(t, (1, 1, *tuple(t.shape)[-2:])) for t in (a, b))), self.shape)
         else:
             a, b, bias = moved(a, moves["a"]), moved(b, moves["b"]), moved(bias, moves["bias"])

@@ -55,9 +55,9 @@ class _Patched:
             return self.__wrapped__(*args, **keywords)  # mmtune's own launch
         given = {name: value for name, value in keywords.items() if value is not None}
         operands = [*args, *(given.pop(name) for name in ("input_tensor_a", "input_tensor_b") if name in given)]
-        if len(operands) == 2 and (options := _options(*operands, given)) is not None:
+        if len(operands) == 2 and (options := _options(operands[0], operands[1], given)) is not None:
             try:
-                return self._tuned(*operands, given.get("bias"), options)
+                return self._tuned(operands[0], operands[1], given.get("bias"), options)
             except (NoConfigError, InputError) as error:
                 settings.fallback(f"ttnn's own call is used, since {error}")
         self.summary.untouched += 1

@@ -85,7 +85,8 @@ def plans(request: Request) -> list[Plan]:
     if request.out and placing.local_shape(shape, request.out, mesh.shape) is None:
         raise InputError(f"a result of shape {shape} does not divide evenly as out_placement asks; shard another dim")
     dims = [dim for dim in range(-1, -len(shape) - 1, -1) if shape[dim] > 1]
-    found, failure = [], None
+    found: list[Plan] = []
+    failure = None
     for roles in product(*([None, *dims, PARTIAL] if size > 1 else [None] for size in mesh.shape)):
         finishes = product(*([None, *dims] if role == PARTIAL else [role] for role in roles))
         for out in [request.out] if request.out else finishes:
@@ -234,7 +235,7 @@ def _costed(mesh: Mesh, tensor: str, move: Move, dtype: str) -> tuple[Move, Conf
     detour_ns = 0 if is_aligned(move, mesh.shape) or move.kind == "all_reduce" else 3 * copy_ns(mesh.chip, size)
     if move.kind == "partition":
         return move, None, Step(name, copy_ns(mesh.chip, size / devices) + detour_ns)
-    problem = ops.get("collective").Problem(
+    problem = ops.get("collective").problem_type(
         size, devices, move.kind, dtype, mesh.rings[move.axis], mesh.links[move.axis]
     )
     decision = _decide("collective", problem, mesh.chip)
@@ -268,7 +269,7 @@ def _fused(request: Request, plan: Plan) -> Iterator[Plan]:
             name: getattr(local, name)
             for name in ("a_dtype", "b_dtype", "out_dtype", "fidelity", "fp32_dest_acc", "packer_l1_acc")
         }
-        problem = op.Problem(local.M, local.K, local.N, math.prod(mesh.shape), kind, **shared)
+        problem = op.problem_type(local.M, local.K, local.N, math.prod(mesh.shape), kind, **shared)
     except InputError:  # sizes that the fused op doesn't take
         return
     artifact = settings.artifact_for(op.name, mesh.chip.arch)

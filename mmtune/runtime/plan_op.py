@@ -107,7 +107,7 @@ def _key(chosen: Plan) -> tuple[int, ...]:
 
 class MeshPlan(Op[Problem]):
     name = "mesh_plan"
-    Problem = Problem
+    problem_type = Problem
     params = ("axis_0", "axis_1", "fused", "plan_ns")
     is_learned = False
 
@@ -117,7 +117,8 @@ class MeshPlan(Op[Problem]):
         )
 
     def encode(self, problem: Problem, chip: Chip, config: Config) -> Sequence[int]:
-        key = self._config_key(config)
+        if (key := self._config_key(config)) not in _plans(problem, chip):
+            raise InputError(f"{problem} has no plan {config}")
         return (*key, round(_plans(problem, chip)[key].decision.predicted_ns))
 
     def _config_key(self, config: Config) -> tuple[int, ...]:

@@ -61,7 +61,7 @@ def corrected(op: Op[Any], artifact: Artifact, x: Table, estimate: Table, distan
 
 def preference(candidates: Table, time_ns: Array) -> Array:
     """What candidates are ordered by: predicted time, with the default's margin."""
-    return time_ns * np.where(getattr(candidates, "is_default", 0), 1 - DEFAULT_MARGIN, 1)
+    return np.where(getattr(candidates, "is_default", 0), (1 - DEFAULT_MARGIN) * time_ns, time_ns)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from mmtune.ops import Chip, Config, Op, Table
 from mmtune.ops.base import to_json
 from mmtune.ops.chip import board_named
 from mmtune.runtime import selector
+from mmtune.runtime.artifact import Artifact
 from mmtune.sweep.runners import Modelled
 from mmtune.sweep.supervisor import Failure, Supervisor, Target
 
@@ -48,7 +49,9 @@ class Audit:
         ]
 
 
-def audit(op: Op[Any], board: str, problems: Iterable[Any], seed: int, artifact: Path | None = None) -> Audit:
+def audit(
+    op: Op[Any], board: str, problems: Iterable[Any], seed: int, artifact: Path | Artifact | None = None
+) -> Audit:
     """For each problem: the pick, a random valid candidate, and a random candidate that a check rejects."""
     runner = Modelled(op, Target(board_named(board).board, "model"), artifact)
     with closing(runner):

@@ -10,6 +10,7 @@ from statistics import median
 from typing import Any
 
 from mmtune import store
+from mmtune.errors import InputError
 from mmtune.files import digest, locked
 from mmtune.ops import Chip, Op
 from mmtune.ops.base import to_json
@@ -58,6 +59,18 @@ def identity(runner: Runner, problem: Any) -> tuple[Any, str]:
     return problem, digest(op.name, to_json(problem), chip.key, op.fingerprint(), runner.target.timer)
 
 
+def shard(problems: Sequence[Any], text: str) -> Sequence[Any]:
+    """Every Nth problem. I may count from 0 or from 1: shard N is shard 0."""
+    index, _, count = text.partition("/")
+    if not (index.isdigit() and count.isdigit() and int(index) <= int(count) > 0):
+        raise InputError(f"--shard is {text!r}; write I/N with I from 1 to N, like 2/8")
+    return problems[(int(index) - 1) % int(count) :: int(count)]
+
+
+def lock_path(folder: Path, problem_id: str) -> Path:
+    return folder / ".locks" / problem_id[:3]
+
+
 def stored_rows(folder: Path, problem_id: str) -> Rows:
     path = folder / f"sweep-{problem_id}.parquet"
     return {row["config"]: row for row in store.read_file(path).to_dicts()} if path.exists() else {}
@@ -70,7 +83,7 @@ def save_rows(folder: Path, problem_id: str, rows: Rows) -> None:
 def sweep_into(folder: Path, runner: Runner, problem: Any, effort: Effort) -> Outcome:
     """A second sweep that reaches the same problem waits for the lock, then finds the work done."""
     problem, problem_id = identity(runner, problem)
-    with locked(folder / ".locks" / problem_id[:3]):
+    with locked(lock_path(folder, problem_id)):
         rows = stored_rows(folder, problem_id)
         return sweep(runner, problem, problem_id, effort, rows, lambda: save_rows(folder, problem_id, rows))
 
@@ -85,7 +98,7 @@ def sweep(
     except Failure as failure:
         runner.recover()
         return Outcome(problem, skipped=f"{failure.status}: {failure.detail}")
-    shared = vars(chip) | {
+    shared: dict[str, Any] = vars(chip) | {
         "op": op.name,
         "problem": to_json(problem),
         "problem_id": problem_id,
@@ -102,7 +115,12 @@ def sweep(
 
     def measure(index: int, count: int) -> list[float]:
         key = to_json(op.decode(ranking.candidates.row(index)))
-        row = rows.get(key) or shared | {"id": digest(problem_id, key), "config": key, "status": "ok", "samples_ns": []}
+        row: dict[str, Any] = rows.get(key) or shared | {
+            "id": digest(problem_id, key),
+            "config": key,
+            "status": "ok",
+            "samples_ns": [],
+        }
         start, used[key] = used[key], used[key] + count
         if row["status"] == "ok" and (missing := used[key] - len(row["samples_ns"])) > 0:
             try:

@@ -123,7 +123,7 @@ class Replay(Runner):
         for row in rows:
             groups.setdefault(row["problem_id"], []).append(row)
         # Times from two sources don't compare, so a problem is replayed from the one that timed most of it.
-        self.recorded = {op.Problem(**json.loads(g[0]["problem"])): g for g in sorted(groups.values(), key=len)}
+        self.recorded = {op.problem_type(**json.loads(g[0]["problem"])): g for g in sorted(groups.values(), key=len)}
 
     def chip(self, problem: Any) -> Chip:
         return (
@@ -171,9 +171,12 @@ def target(op: Op[Any], board: str | None, timer: str | None, *supervision: Any)
     return Target(board_named(board or (CPU.board if op.on_host else detected_board())).board, timer, *supervision)
 
 
-def make(op: Op[Any], target: Target, artifact: Path | None, replay: Sequence[Path] = (), noise: float = 0) -> Runner:
+def make(
+    op: Op[Any], target: Target, artifact: Path | Artifact | None, replay: Sequence[Path] = (), noise: float = 0
+) -> Runner:
     chip = board_named(target.board)
-    settings.artifact_for(op.name, chip.arch, artifact)  # a bad one is found before anything starts
+    if not isinstance(artifact, Artifact):
+        artifact = settings.artifact_for(op.name, chip.arch, artifact)  # a bad one is found before anything starts
     if (target.timer == "replay") != bool(replay):
         raise InputError("--timer replay and --replay DATA go together; give both or neither")
     if replay:

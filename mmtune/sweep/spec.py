@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
+from types import GenericAlias
 from typing import Any, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
@@ -94,7 +95,7 @@ def _spec(file: _File) -> Spec:
     for number, block in enumerate(file.problems, 1):
         try:
             for fields in _expand(op, file.defaults | block, random.Random(f"{file.seed}/{number}")):
-                problems[op.Problem(**fields)] = None
+                problems[op.problem_type(**fields)] = None
                 _check_count(len(problems))
         except InputError as error:
             raise InputError(f"[[problems]] block {number}: {error}") from None
@@ -107,7 +108,7 @@ def _check_count(count: int) -> None:
 
 
 def _expand(op: Op[Any], block: dict[str, Any], rng: random.Random) -> Iterator[dict[str, Any]]:
-    types, fields = get_type_hints(op.Problem), dataclasses.fields(op.Problem)
+    types, fields = get_type_hints(op.problem_type), dataclasses.fields(op.problem_type)
     for key in block.keys() - {*types, *op.preset_options, *_Controls.model_fields}:
         raise unknown("key", key, (*types, *op.preset_options, *_Controls.model_fields))
     controls = _validated(_Controls, block)
@@ -154,14 +155,15 @@ def _values(op: Op[Any], key: str, value: Any) -> Sequence[Any]:
 
 
 @cache
-def _adapter(problem: Any, key: str) -> TypeAdapter[Any]:
-    return TypeAdapter(list[get_type_hints(problem).get(key, Any)])  # type: ignore[misc]
+def _adapter(op: Op[Any], key: str) -> TypeAdapter[Any]:
+    values: Any = GenericAlias(list, get_type_hints(op.problem_type).get(key, Any))
+    return TypeAdapter(values)
 
 
 def check_field(op: Op[Any], key: str, values: list[Any]) -> None:
     """Raises InputError unless the values have the type of the problem's field."""
     try:
-        _adapter(op.Problem, key).validate_python(values, strict=True)
+        _adapter(op, key).validate_python(values, strict=True)
     except ValidationError as error:
         raise InputError(f"{key} is {error.errors()[0]['input']!r}: {error.errors()[0]['msg'].lower()}") from None
 

@@ -138,7 +138,7 @@ class Supervisor:
             return
         for attempt in range(ATTEMPTS):
             try:
-                self._reset()
+                self.reset()
                 self._start()
             except Failure as failure:
                 cause = failure.detail
@@ -146,10 +146,11 @@ class Supervisor:
             else:
                 return
         raise CardLostError(
-            f"the card did not come back after {ATTEMPTS} resets ({cause}); power-cycle it, then run the same command to resume"
+            f"the card did not come back after {ATTEMPTS} resets ({cause}); "
+            "power-cycle it, then run the same command to resume"
         )
 
-    def _reset(self) -> None:
+    def reset(self) -> None:
         if not (command := self.target.reset()):
             return
         try:
@@ -226,8 +227,12 @@ def detected_board() -> str:
     return board
 
 
+def card_count() -> int:
+    return len(list(Path("/dev/tenstorrent").glob("[0-9]*")))
+
+
 def has_card() -> bool:
-    return any(Path("/dev/tenstorrent").glob("*"))
+    return card_count() > 0
 
 
 def check_target(op: Op[Any], target: Target) -> None:

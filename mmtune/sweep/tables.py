@@ -53,7 +53,9 @@ def _collective(row: Row) -> Case:
     chip = chip_named(row.text("arch"), row.text("board"), (None, None))
     links = row.whole("num_links") or (1 if chip.arch == WORMHOLE else 2)
     sizes, ring = (row.whole("full_tensor_bytes"), row.whole("n_devices")), row.text("topology").lower() == "ring"
-    problem = ops.get("collective").Problem(*sizes, row.text("op").lower(), row.text("dtype") or "bf16", ring, links)
+    problem = ops.get("collective").problem_type(
+        *sizes, row.text("op").lower(), row.text("dtype") or "bf16", ring, links
+    )
     return Case("collective", problem, chip, {"family": "default"})
 
 
@@ -77,7 +79,7 @@ def _matmul(row: Row) -> Case:
         "bias": row.flag("has_bias"),
     }
     known = assumed | {name: value for name, value in stated.items() if value is not None}
-    problem = ops.get("matmul").Problem(*(row.whole(name) for name in "MKN"), **known)
+    problem = ops.get("matmul").problem_type(*(row.whole(name) for name in "MKN"), **known)
     chip = chip_named(row.text("arch"), row.text("board"), (row.whole("grid_x"), row.whole("grid_y")))
     return Case("matmul", problem, chip, fields | {"family": family})
 

@@ -91,7 +91,7 @@ def _case(row: Row, arch: str) -> Case:
     (M, K), N = a[:: -1 if transpose_a else 1], b[0 if transpose_b else 1]
     activation = re.search(r"op_type=(?:UnaryOpType::)?(\w+)", " ".join(attributes.values()))
     fidelity = re.search(r"math_fidelity=(?:MathFidelity::)?(\w+)", compute)
-    problem = ops.get("matmul").Problem(
+    problem = ops.get("matmul").problem_type(
         *(M, K, N, a_batch, b_batch),
         *(row.text(f"{tensor}_DATATYPE") for tensor in ("INPUT_0", "INPUT_1", "OUTPUT_0")),
         *(re.sub(r"(?i)^DEV_\d+_", "", row.text(f"{tensor}_MEMORY")) for tensor in ("INPUT_0", "INPUT_1", "OUTPUT_0")),

@@ -38,7 +38,9 @@ class Server:
         if self.device is not None:
             self.device.clear_program_cache()  # cached programs hold their kernels in the device's DRAM
         found = ops.get(op)
-        self.bench = Bench(found, found.Problem(**problem), self.device, found.on_host or stand_in() != "mock board")
+        self.bench = Bench(
+            found, found.problem_type(**problem), self.device, found.on_host or stand_in() != "mock board"
+        )
         if found.on_host:
             return vars(CPU)
         self.ballast = fill_l1(self.device, int(pressure * chip_of(self.device).l1_bytes))

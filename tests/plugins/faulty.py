@@ -19,7 +19,7 @@ class Problem:
 
 
 class Faulty(Op):
-    name, Problem, params, on_host = "faulty", Problem, ("knob",), True
+    name, problem_type, params, on_host = "faulty", Problem, ("knob",), True
 
     def fingerprint(self):
         return os.environ.get("FAULTY_BUILD", "1+a")

@@ -1,7 +1,7 @@
 """Matmul on one chip, through `ttnn.matmul` or `minimal_matmul`."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,7 +23,7 @@ __all__ = ["Matmul", "Problem"]
 
 class Matmul(Op[Problem]):
     name = "matmul"
-    Problem = Problem
+    problem_type = Problem
     params = Candidate._fields
     rules = RULES
     constants = cost.CONSTANTS

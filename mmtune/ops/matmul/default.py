@@ -64,8 +64,8 @@ def _on_core_grid(p: Problem, chip: Chip, grid: tuple[int, int]) -> Candidate:
         return Candidate(REUSE, x, y, p.Mt, p.Nt, p.Mt, p.Nt, 1, *_subblock(p, p.Nt, p.Mt)[::-1])
     if _is_narrow(p.rows, p.Nt) or min(p.Mt, p.Kt, p.Nt) == 1:
         k = max(d for d in divisors(p.Kt) if d <= ceil_div(p.Kt, x * y))
-        split = (ceil_div(p.rows, x * y), p.Nt) if p.rows > p.Nt else (p.rows, ceil_div(p.Nt, x * y))
-        found = _blocked(p, chip, IN1 if p.rows > p.Nt else IN0, grid, *split, k)
+        m, n = (ceil_div(p.rows, x * y), p.Nt) if p.rows > p.Nt else (p.rows, ceil_div(p.Nt, x * y))
+        found = _blocked(p, chip, IN1 if p.rows > p.Nt else IN0, grid, m, n, k)
     else:
         k = max(d for d in divisors(p.Kt) if d <= 4)
         found = _blocked(p, chip, TWO_D, grid, ceil_div(p.rows, y), ceil_div(p.Nt, x), k)

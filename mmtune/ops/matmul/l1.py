@@ -61,7 +61,10 @@ def peak_bytes(p: Problem, chip: Chip, c: Table) -> Array:
     written = np.where(dram, shard, np.where(c.move_out, 0, asked))
     if p.out.sharded:
         written = np.where((c.move_out == 0) & (c.family <= REUSE), shard, written)
-    moved_a = (dram & (c.move_a > 0)) * ceil_div(p.Kt, np.maximum(c.in0_shard_cores, 1)) * a_tile
+    shard_w = ceil_div(p.Kt, np.maximum(c.in0_shard_cores, 1))
+    moved_a = (dram & (c.move_a > 0)) * shard_w * a_tile
+    # A K block that spans shards is put together in a scratchpad, which ttnn doesn't list among its buffers.
+    buffers = buffers + (dram & (c.in0_block_w > shard_w)) * c.in0_block_w * a_tile
     # Ops before or after the matmul have small buffers, but one that follows it holds a second output.
     follows = (c.move_out > 0) | ((c.is_default > 0) & bool(p.activation or (p.bias and not _all_in_dram(p))))
     other_ops = np.where(follows, asked + SMALL_OP_BYTES, (c.move_a | c.move_b) * SMALL_OP_BYTES)

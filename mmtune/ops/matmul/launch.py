@@ -235,9 +235,10 @@ def operands(p: Problem, device: Any, seed: int | None) -> Sequence[Any]:
     ]
 
 
-def reference(p: Problem, a: Any, b: Any, bias: Any = None) -> Any:
+def reference(p: Problem, /, *tensors: Any) -> Any:
     import torch
 
+    a, b, *bias = tensors
     out = (a.mT if p.transpose_a else a) @ (b.mT if p.transpose_b else b)
-    out = out if bias is None else out + bias
+    out = out + bias[0] if bias else out
     return getattr(torch.nn.functional, p.activation.removesuffix("_approx"))(out) if p.activation else out

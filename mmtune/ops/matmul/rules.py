@@ -213,7 +213,11 @@ def dram_sharded(p: Problem, chip: Chip, c: Table) -> Any:
     split = (p.rows == 1) & (c.per_core_M == 1) & (p.Kt % cores == 0) & (np.maximum(cores, columns) <= chip.cores)
     spans_shards = ttnn_is_at_least(0, 81) and c.in0_block_w % width == 0
     blocks = ((width % c.in0_block_w == 0) | spans_shards) & (not p.transpose_a)
-    workers = (c.workers == 1) | ((c.workers <= chip_workers(chip)) & (bank_width % np.maximum(c.workers, 1) == 0))
+    # A bank past N is left out, but a reader past N in a bank that is used is refused.
+    share, padding = bank_width // np.maximum(c.workers, 1), -p.Nt % bank_width
+    workers = (c.workers == 1) | (
+        (c.workers <= chip_workers(chip)) & (share * c.workers == bank_width) & (padding < share)
+    )
     return ~family | (b & (a | (c.move_a > 0)) & (out | (c.move_out > 0)) & split & blocks & workers)
 
 
