@@ -4,7 +4,7 @@ MMTUNE := $(BIN)/mmtune
 READY := $(VENV)/.ready
 export PYTHON
 
-.PHONY: setup lock demo test lint bench artifacts audit retrain card-check test-sim cpu-demo
+.PHONY: setup lock demo test lint bench artifacts audit retrain card-check test-sim cpu-demo test-host test-old-ttnn
 
 setup: $(READY)
 
@@ -29,7 +29,8 @@ demo: $(READY)
 	$(MMTUNE) explain 2048 4096 14336 --board p150 --artifact $(DEMO)/demo.mmtune
 	MMTUNE_STRICT=1 MMTUNE_ARTIFACT=$(DEMO)/demo.mmtune $(BIN)/python -B examples/first_call.py
 
-# A process gets one mock board, so each board is a run of its own.
+# A process gets one mock board, so each is a run of its own. What does not depend on the chip runs on p150 alone.
+test: export OMP_NUM_THREADS = 1
 CHIPS := p150 n150 p100
 MESHES := galaxy-8x4-line t3k-2x4-line t3k-1x8-ring t3k-1x8-line n300-1x2-line p300-1x2-line
 test: $(READY)
@@ -40,10 +41,16 @@ test-host: $(READY)
 	$(BIN)/pytest -q -m "not device and not mesh"
 
 test-on-%: $(READY)
-	$(BIN)/pytest -q -m device --board $*
+	$(BIN)/pytest -q -m device --board $* $(if $(filter p150,$*),,tests/test_validity.py tests/test_runtime.py)
 
 test-mesh-%: $(READY)
 	$(BIN)/pytest -q -m mesh $(join --board= --mesh= --fabric=,$(subst -, ,$*))
+
+# The runtime on the oldest ttnn that it supports, in an environment of its own.
+test-old-ttnn:
+	scripts/setup .venv-old ttnn==0.76.0
+	.venv-old/bin/pytest -q -m device --board p150
+	.venv-old/bin/pytest -q -m mesh --board n300
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -9,6 +9,7 @@ from pathlib import Path
 from mmtune.errors import InputError
 from mmtune.files import write_atomically
 from mmtune.ops.chip import MESH_SHAPES, board_named
+from mmtune.ops.collective import KINDS
 from mmtune.runtime.timers import has_profiler
 from mmtune.sweep.supervisor import Target, detected_board, has_card
 
@@ -18,21 +19,27 @@ MMTUNE, PYTEST = [sys.executable, "-m", "mmtune"], [sys.executable, "-m", "pytes
 
 
 def steps(board):
-    sweep = [*MMTUNE, "sweep", "sweeps/smoke.toml", "--board", board, "--effort", "quick", "--max-configs", "4"]
+    def sweep(spec, timer):
+        options = ["--board", board, "--timer", timer, "--effort", "quick", "--max-configs", "4"]
+        return [*MMTUNE, "sweep", str(spec), *options, "--out", f"{WORK}/{timer}"]
+
+    tests = [*PYTEST, "--board", board, "-m", "card"]
     yield "doctor", [*MMTUNE, "doctor"]
     yield "reset", Target(board, "trace").reset()
-    yield (
-        "values, the gate, traces, tune mode and verify",
-        [*PYTEST, "-m", "card and not mesh", "--board", board, "--mesh", "1x1"],
-    )
-    yield "trace timer", [*sweep, "--timer", "trace", "--out", f"{WORK}/trace"]
+    yield "values, the gate, traces and tune mode", [*tests, "--mesh", "1x1", "tests/test_sim.py"]
+    yield "trace timer", sweep("sweeps/smoke.toml", "trace")
     if has_profiler():
-        yield "profiler timer", [*sweep, "--timer", "profiler", "--out", f"{WORK}/profiler"]
+        yield "profiler timer", sweep("sweeps/smoke.toml", "profiler")
     yield "training", [*MMTUNE, "train", f"{WORK}/trace", "--out", f"{WORK}/model"]
+    yield "verify", [*tests, "tests/test_search.py"]
+    yield "a real model", [sys.executable, "examples/gpt2/run.py", "--board", board]
     if board in MESH_SHAPES:
-        yield "meshes", [*PYTEST, "-m", "card and mesh", "--board", board]
-        collectives = [*sweep[:4], "sweeps/collectives.toml", *sweep[5:]]
-        yield "collectives", [*collectives, "--out", f"{WORK}/collectives"]
+        yield "meshes", [*tests, "tests/test_mesh.py"]
+        line = f'op = "collective"\n[[problems]]\nkind = {list(KINDS)}\nshapes = [[1048576, {MESH_SHAPES[board][1]}]]\n'
+        write_atomically(WORK / "collectives.toml", line)
+        yield "collectives", sweep(WORK / "collectives.toml", "trace")
+    if board == "t3k":
+        yield "rings and the fused ops", [*tests, "--fabric", "ring", "tests/test_mesh.py"]
 
 
 def run(command):

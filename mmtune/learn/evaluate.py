@@ -26,6 +26,11 @@ MLIR_NOTE = "tt-mlir rule's pick"
 Progress = Callable[[list[Any]], Iterable[Any]]
 
 
+def folds_by_shape(shapes: Array, seed: int) -> Array:
+    distinct, inverse = np.unique(shapes, return_inverse=True)
+    return np.asarray((np.random.default_rng(seed).permutation(len(distinct)) % FOLDS)[inverse])
+
+
 def held_out(
     data: Dataset, model: Artifact, recipe: Recipe, by_source: bool = False, progress: Progress = iter
 ) -> pl.DataFrame:
@@ -38,8 +43,7 @@ def held_out(
     if by_source:
         fold = np.unique(data.column("source").astype(str), return_inverse=True)[1]
     else:
-        distinct, inverse = np.unique(shapes, return_inverse=True)
-        fold = np.where(seen, (np.random.default_rng(recipe.seed).permutation(len(distinct)) % FOLDS)[inverse], -1)
+        fold = np.where(seen, folds_by_shape(shapes, recipe.seed), -1)
     columns = np.empty((3, len(data)))
     for number in progress(np.unique(fold).tolist()):
         test = fold == number

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from mmtune.errors import InputError, unknown
-from mmtune.ops.chip import Chip
+from mmtune.ops.chip import Chip, ttnn_is_at_least
 from mmtune.ops.table import ceil_div, divisors
 
 TILE = 32
@@ -209,3 +209,13 @@ def make_mesh_tensor(shape: Sequence[int], dtype: str, device: Any, seed: int | 
     return ttnn.from_torch(
         values, getattr(ttnn.DataType, dtype), layout=ttnn.TILE_LAYOUT, device=device, mesh_mapper=mapper
     )
+
+
+def repeated(tensor: Any, times: Sequence[int]) -> Any:
+    """`ttnn.repeat` into DRAM. Older releases can't repeat a block format, so there it goes by way of bf16."""
+    import ttnn
+
+    if not tensor.dtype.name.endswith("_B") or ttnn_is_at_least(0, 81):
+        return ttnn.repeat(tensor, times, memory_config=ttnn.DRAM_MEMORY_CONFIG)
+    wide = ttnn.typecast(tensor, ttnn.bfloat16, memory_config=ttnn.DRAM_MEMORY_CONFIG)
+    return ttnn.typecast(ttnn.repeat(wide, times), tensor.dtype)

@@ -9,6 +9,7 @@ from mmtune import ops
 from mmtune.ops import collective, resources
 from mmtune.ops.chip import chip_of
 from mmtune.ops.matmul import launch
+from mmtune.ops.tensors import repeated
 from mmtune.runtime import local
 from mmtune.runtime.local import Options
 from mmtune.runtime.placement import Mesh, Placement
@@ -99,7 +100,7 @@ def moved(tensor: Any, moves: Moves) -> Any:
 
 def _lowered(tensor: Any, side: Side) -> Any:
     if side.is_repeated:
-        tensor = ttnn.repeat(in_dram(reshaped(tensor, side.view)), side.repeats)
+        tensor = repeated(in_dram(reshaped(tensor, side.view)), side.repeats)
     return reshaped(tensor, side.shape)
 
 

@@ -2,11 +2,13 @@
 
 import numpy as np
 
-from mmtune.ops.chip import Chip
+from mmtune.ops.chip import Chip, ttnn_is_at_least
 from mmtune.ops.matmul.candidate import DRAM_SHARDED, IN0, IN1, MINIMAL, MULTICORE, REUSE, TWO_D
 from mmtune.ops.matmul.problem import Problem
 from mmtune.ops.table import Array, Table, ceil_div
 
+OLD_EXTRA_BYTES = 64
+"""Older releases add a few words of scratch. Otherwise their buffers are no larger."""
 SMALL_OP_BYTES = 8 * 4096
 """The most that the buffers of a move, a bias add or an activation take: a few tiles."""
 
@@ -65,6 +67,7 @@ def peak_bytes(p: Problem, chip: Chip, c: Table) -> Array:
     moved_a = (dram & (c.move_a > 0)) * shard_w * a_tile
     # A K block that spans shards is put together in a scratchpad, which ttnn doesn't list among its buffers.
     buffers = buffers + (dram & (c.in0_block_w > shard_w)) * c.in0_block_w * a_tile
+    buffers = buffers + (0 if ttnn_is_at_least(0, 81) else OLD_EXTRA_BYTES)
     # Ops before or after the matmul have small buffers, but one that follows it holds a second output.
     follows = (c.move_out > 0) | ((c.is_default > 0) & bool(p.activation or (p.bias and not _all_in_dram(p))))
     other_ops = np.where(follows, asked + SMALL_OP_BYTES, (c.move_a | c.move_b) * SMALL_OP_BYTES)

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mmtune.ops.base import Config
-from mmtune.ops.chip import Chip
+from mmtune.ops.chip import Chip, ttnn_is_at_least
 from mmtune.ops.matmul.config import GRID, MOVES
 from mmtune.ops.matmul.problem import Problem
-from mmtune.ops.tensors import DRAM, Memory, make_tensor, memory_named
+from mmtune.ops.tensors import DRAM, Memory, make_tensor, memory_named, repeated
 
 _CONFIG_CLASSES = {
     "2d": "MatmulMultiCoreReuseMultiCastProgramConfig",
@@ -192,7 +192,7 @@ def launcher(
     def move_and_multiply(a: Any, b: Any, bias: Any = None) -> Any:
         a = moved("a", a)
         if repeat:
-            a = ttnn.repeat(a, [*tuple(b.shape)[:-2], 1, 1], memory_config=ttnn.DRAM_MEMORY_CONFIG)
+            a = repeated(a, [*tuple(b.shape)[:-2], 1, 1])
         return moved("out", multiply(a, moved("b", b), moved("bias", bias)))
 
     minimal, repeat = config["family"] == "minimal", _repeats_a(p, config)
@@ -206,6 +206,9 @@ def code(p: Problem, chip: Chip, config: Config) -> str:
         moves["a"].append(
             Call("repeat", (_Variable("[*tuple(b.shape)[:-2], 1, 1]"),), {"memory_config": memory_named(DRAM)})
         )
+        if p.a_dtype.endswith("_B") and not ttnn_is_at_least(0, 81):  # as in `repeated`
+            there, back = (Call("typecast", (Name(dtype),)) for dtype in ("bfloat16", p.a_dtype.lower()))
+            moves["a"][-1:] = there, moves["a"][-1], back
     lines, names = [], {name: name for name in moves}
 
     def move(name: str, result: str) -> None:

@@ -136,7 +136,7 @@ class Problem:
 
     @property
     def dest_tiles(self) -> int:
-        """The largest subblock. Full sync would hold twice as many, but the matmul factories ignore that flag."""
+        """The largest subblock. Full sync would allow twice as many tiles, which are not tried."""
         return 4 if self.fp32_dest_acc else 8
 
     def grid(self, chip: Chip) -> tuple[int, int]:
