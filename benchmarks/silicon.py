@@ -26,8 +26,11 @@ def llama(rows, plot):
     found = evaluate.problems(rows.filter(source=LLAMA)).drop_nulls("default")
     found = found.with_columns(ratio=pl.col("default_ns") / pl.col("pick_ns")).sort("ratio")
     default_ms, pick_ms = found["default_ns"].sum() / 1e6, found["pick_ns"].sum() / 1e6
-    print(f"Llama, {len(found)} shapes: default {default_ms:.1f} ms, pick {pick_ms:.1f} ms, {default_ms / pick_ms:.2f}x summed;")
-    print("  by shape: least {:.2f}x, median {:.2f}x, most {:.2f}x".format(*np.percentile(found["ratio"], [0, 50, 100])))
+    print(f"Llama, {len(found)} shapes: default {default_ms:.1f} ms, pick {pick_ms:.1f} ms", end=", ")
+    print(f"{default_ms / pick_ms:.2f}x summed;")
+    print(
+        "  by shape: least {:.2f}x, median {:.2f}x, most {:.2f}x".format(*np.percentile(found["ratio"], [0, 50, 100]))
+    )
     if plot:
         figure = Figure(figsize=(9, 3.6), layout="constrained")
         times, ratios = figure.subplots(1, 2)
@@ -51,7 +54,9 @@ def search(stored, data, folds, models):
             runner = runners.Replay(OP, Target("p150", "replay"), model, part.to_dicts(), NOISE)
             run.sweep(runner, problem, "", run.Effort("normal", budget), rows, lambda: None)
             found = winner([(json.loads(config), row["samples_ns"]) for config, row in rows.items()], 0)["config"]
-            scores.append(min(runner.recorded_ns(json.loads(key)) for key in runner.outcomes) / runner.recorded_ns(found))
+            scores.append(
+                min(runner.recorded_ns(json.loads(key)) for key in runner.outcomes) / runner.recorded_ns(found)
+            )
             counts.append(len(rows))
         print(f"search, at most {budget}: {evaluate.geomean(scores):.4f} of the best on {len(scores)} problems", end="")
         print(f" (worst {min(scores):.3f}); configs timed: median {np.median(counts):.0f}, most {max(counts)}")
@@ -60,19 +65,27 @@ def search(stored, data, folds, models):
 def winners(stored):
     """Where the fastest of each problem with several configs stands in the shipped artifact's space."""
     places = []
-    for row in stored.filter(pl.len().over("problem_id") > 1).sort("time_ns").unique("problem_id", keep="first").to_dicts():
+    for row in (
+        stored.filter(pl.len().over("problem_id") > 1).sort("time_ns").unique("problem_id", keep="first").to_dicts()
+    ):
         p, chip = problem_of(row["problem"]), store.chip_of_row(row)
         ranked = ranker.rank(OP, settings.artifact_for(OP.name, chip.arch), p, chip, OP.space(p, chip)).candidates
-        same = np.all([getattr(ranked, k) == v for k, v in OP.identity(p, chip, json.loads(row["config"])).items()], axis=0)
+        same = np.all(
+            [getattr(ranked, k) == v for k, v in OP.identity(p, chip, json.loads(row["config"])).items()], axis=0
+        )
         places.append(same.argmax() / len(same) if same.any() else np.nan)
-    print(f"winners: {np.isfinite(places).mean():.1%} of {len(places)} in the space, median place {np.nanmedian(places):.2%}")
+    held = np.isfinite(places).mean()
+    print(f"winners: {held:.1%} of {len(places)} in the space, median place {np.nanmedian(places):.2%}")
 
 
 def main(folder, plot=None):
     stored = store.read([Path(folder)], OP.name)
     data = dataset.of(OP, stored)
     folds = evaluate.folds_by_shape(data.column("shape"), seed=0)
-    models, columns = [train.fit(data.take(folds != n), train.Recipe()) for n in range(evaluate.FOLDS)], np.empty((2, len(data)))
+    models, columns = (
+        [train.fit(data.take(folds != n), train.Recipe()) for n in range(evaluate.FOLDS)],
+        np.empty((2, len(data))),
+    )
     for number, model in enumerate(models):
         columns[:, folds == number] = train.predict(data.take(folds == number), model)
     llama(evaluate.with_predictions(data, *columns, columns[0]), plot)

@@ -281,7 +281,8 @@ def test_compile_keeps_scalars_on_their_side(default_device, shadow):
 
 
 def test_compiling_a_hugging_face_model_caches_its_weights_and_records_its_spec(
-    default_device, shadow, tmp_path, monkeypatch):
+    default_device, shadow, tmp_path, monkeypatch
+):
     from transformers import LlamaConfig, LlamaForCausalLM
 
     from mmtune.runtime import record
