@@ -12,7 +12,6 @@ from mmtune.files import write_atomically
 from mmtune.ops import Chip
 
 FORMAT = 1
-STATUSES = ("ok", "refused", "wrong", "hang", "crash")
 CHIP_COLUMNS = ("board", "arch", "grid_x", "grid_y", "dram_banks", "l1_bytes")
 SCHEMA: dict[str, Any] = {
     "format": pl.Int16,

@@ -50,9 +50,9 @@ class Call:
             mesh.mesh_of(device), first, second, None, None, tuple(local.problem_fields(self.options).items())
         )
         try:
-            self.matrix_shape = request.shape
-            if bias and (math.prod(bias.shape), bias.shape[-1:]) != (request.shape[-1], request.shape[-1:]):
-                raise ShapeError(f"the bias has shape {bias.shape}, and the result has {request.shape[-1]} columns")
+            columns = request.shape[-1]
+            if bias and (math.prod(bias.shape), bias.shape[-1:]) != (columns, (columns,)):
+                raise ShapeError(f"the bias has shape {bias.shape}, and the result has {columns} columns")
         except ShapeError as error:
             if any(any(each.placement or ()) for each in described if each):
                 raise LabelError(f"as labelled, {error}; {HOW_TO_OVERRIDE}") from None
