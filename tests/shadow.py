@@ -111,6 +111,10 @@ class Shadow:
     def count(self, *names):
         return sum(name in names for name, _ in self.calls)
 
+    def keep_only(self, tensors):
+        """Let go of every other tensor, so that its memory is freed."""
+        self._values = {id(tensor): self._values[id(tensor)] for tensor in tensors}
+
     def _read(self, tensor):
         self._depth += 1
         parts = [self._to_torch(part).float() for part in ttnn.get_device_tensors(tensor)]

@@ -31,14 +31,16 @@ def small(problem):
 def test_every_family_and_its_pasted_code_compute_the_product(ttnn, device, board, shadow):
     rng, families = random.Random(board), set()
     decode = Problem(32, 256, 768, b_mem="dram_width", bias=True, activation="relu")
-    for problem, tensors in loaded([decode, *sample(14, board, small)], device, seed=0):
+    for problem, tensors in loaded([decode, Problem(64, 64, 96, 4, 4), *sample(14, board, small)], device, seed=0):
         expected = MATMUL.reference(problem, *(shadow.chips(tensor)[0] for tensor in tensors))
         torch.testing.assert_close(shadow.chips(call(ttnn, problem, tensors))[0], expected)
-        for config in one_of_each_family(problem, chip_of(device), rng):
+        for config in one_of_each_family(problem, chip := chip_of(device), rng):
             names = dict(zip(("a", "b", "bias"), tensors, strict=False), ttnn=ttnn)
-            exec(MATMUL.code(problem, chip_of(device), config), names)
+            exec(MATMUL.code(problem, chip, config), names)
             torch.testing.assert_close(shadow.chips(names["out"])[0], expected)
             families.add(config["family"])
+            names.clear()
+            shadow.keep_only(tensors)  # or this config's tensors would crowd the next one's L1
     assert len(families) == 7
 
 
@@ -66,7 +68,8 @@ def test_the_compute_config_is_the_plain_calls(ttnn, device, shadow, dtypes, out
     plain.output_dtype = getattr(ttnn.DataType, problem.out_dtype)
     expected = ttnn.create_matmul_attributes(a, b, plain, []).compute_kernel_config
     assert fields(shadow.calls[-1][1]["compute_kernel_config"]) == fields(expected)
-    assert mmtune.explain(a, b, dtype=plain.output_dtype).problem == problem  # and is known without a device
+    without_a_device = MATMUL.concrete(problem, chip_of(device))
+    assert mmtune.explain(a, b, dtype=plain.output_dtype).problem == without_a_device
 
 
 def test_the_callers_compute_config_is_used_even_after_it_changes(ttnn, device, shadow):

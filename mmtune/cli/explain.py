@@ -58,14 +58,13 @@ def explain(
     if artifact:
         settings.artifact_for(op, chip.arch, artifact)  # a wrong one is an error here
     settings.prefer(artifact)
-    problem = _problem(tuned, sizes, fields | dict(map(_setting, more or ())))
+    problem = tuned.concrete(_problem(tuned, sizes, fields | dict(map(_setting, more or ()))), chip)
     shape = plan_op.mesh_named(mesh) if mesh else MESH_SHAPES.get(chip.board, (1, 1))
     check_mesh(chip.board, shape)
     if op == "matmul" and shape != (1, 1):
         request = plan_op.request_named(problem, plan_op.board_mesh(chip, shape, ring), a_on, b_on, out_on)
         decision, tips = plan.plans(request)[0].decision, advice.for_mesh(request)
     else:
-        problem = tuned.concrete(problem, chip)
         decision = selector.decide(tuned, problem, tuned.loaded(problem, chip))
         tips = advice.for_chip(problem, chip) if op == "matmul" else []
     problem, chip = decision.problem, decision.chip

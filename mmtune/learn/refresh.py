@@ -15,6 +15,8 @@ from mmtune.runtime.artifact import Artifact
 TOLERANCE = 0.002
 """Of top-1. Less than this is one near-tie falling the other way."""
 ERROR_TOLERANCE = 0.01
+CLEAR_GAIN = 0.02
+"""Of top-1. Picks that are this much faster outweigh a larger error in the predicted times."""
 
 
 @dataclass(frozen=True)
@@ -24,8 +26,9 @@ class Comparison:
 
     @property
     def no_worse(self) -> bool:
-        ranks = self.new["top1"] >= self.current["top1"] - TOLERANCE
-        return bool(ranks and self.new["median_error"] <= self.current["median_error"] + ERROR_TOLERANCE)
+        gain = self.new["top1"] - self.current["top1"]
+        times = self.new["median_error"] <= self.current["median_error"] + ERROR_TOLERANCE
+        return bool(gain >= -TOLERANCE and (times or gain >= CLEAR_GAIN))
 
     def lines(self) -> list[str]:
         return [

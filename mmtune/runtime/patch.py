@@ -99,9 +99,9 @@ def _options(a: Any, b: Any, given: dict[str, Any]) -> Options | None:
     memory_config, dtype, compute = given.get("memory_config"), given.get("dtype"), given.get("compute_kernel_config")
     if memory_config is not None and memory_config.is_sharded():
         return None
-    if compute is None and "core_grid" in given:  # with a core grid, ttnn's own fidelity is lower
-        fp32_out = (dtype or a.dtype) == ttnn.float32
-        fidelity = ttnn.MathFidelity.HiFi4 if a.dtype == b.dtype == ttnn.float32 else ttnn.MathFidelity.LoFi
+    # With a core grid, ttnn's own fidelity is lower, except for fp32.
+    if compute is None and "core_grid" in given and not a.dtype == b.dtype == ttnn.float32:
+        fp32_out, fidelity = (dtype or a.dtype) == ttnn.float32, ttnn.MathFidelity.LoFi
         compute = ttnn.WormholeComputeKernelConfig(
             math_fidelity=fidelity, math_approx_mode=False, fp32_dest_acc_en=fp32_out, packer_l1_acc=not fp32_out
         )

@@ -109,7 +109,7 @@ def _rejected(
         config = op.decode(space.row(_any_family(space, rng)))
         name = rng.choice(sorted(config))
         value = config[name]
-        if isinstance(value, str):
+        if not all(isinstance(each, int) for each in (value if isinstance(value, list) else [value])):
             continue
         if isinstance(value, list):
             config[name] = [max(1, size + rng.choice((-1, 0, 4))) for size in value]

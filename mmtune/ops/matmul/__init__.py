@@ -13,7 +13,7 @@ from mmtune.ops.chip import Chip, chip_of
 from mmtune.ops.matmul import config as configs
 from mmtune.ops.matmul import cost, features, l1, launch, presets, space
 from mmtune.ops.matmul.candidate import DRAM_SHARDED, IN0, IN1, REUSE, TWO_D, Candidate
-from mmtune.ops.matmul.problem import Problem
+from mmtune.ops.matmul.problem import ChipsChoice, Problem
 from mmtune.ops.matmul.rules import RULES
 from mmtune.ops.table import Table
 from mmtune.ops.tensors import DRAM
@@ -59,7 +59,8 @@ class Matmul(Op[Problem]):
 
     def concrete(self, problem: Problem, chip: Chip) -> Problem:
         a, b = problem.a.spread(*problem.a_tiles, chip), problem.b.spread(*problem.b_tiles, chip)
-        return replace(problem, a_mem=str(a), b_mem=str(b))
+        fidelity = problem.fidelity.on(chip) if isinstance(problem.fidelity, ChipsChoice) else problem.fidelity
+        return replace(problem, a_mem=str(a), b_mem=str(b), fidelity=fidelity)
 
     def loaded(self, problem: Problem, chip: Chip) -> Chip:
         if (taken := l1.operand_bytes(problem, chip)) > chip.l1_bytes:

@@ -5,12 +5,19 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from mmtune.errors import InputError, unknown
-from mmtune.ops.chip import Chip
+from mmtune.ops.chip import WORMHOLE, Chip
 from mmtune.ops.tensors import DRAM, TILE_BYTES, Memory, check_sizes, dtype_named, memory_named, tiles
 
 FIDELITIES = ("LoFi", "HiFi2", "HiFi3", "HiFi4")
 ACTIVATIONS = ("relu", "relu6", "gelu", "gelu_approx", "silu", "sigmoid", "tanh")
 MAX_TENSOR_BYTES = 2**36
+
+
+class ChipsChoice(str):
+    """A fidelity that was left open and depends on the chip: for fp32, ttnn takes HiFi3 on Wormhole."""
+
+    def on(self, chip: Chip) -> str:
+        return "HiFi3" if chip.arch == WORMHOLE else str(self)
 
 
 @dataclass(frozen=True)
@@ -157,5 +164,5 @@ def _one_of(what: str, name: str, known: tuple[str, ...]) -> str:
 
 def _plain_fidelity(a_dtype: str, b_dtype: str) -> str:
     if a_dtype == b_dtype == "FLOAT32":
-        return "HiFi4"
+        return ChipsChoice("HiFi4")
     return "LoFi" if a_dtype.endswith("_B") and b_dtype.endswith("_B") else "HiFi2"
