@@ -96,6 +96,9 @@ artifacts: $(READY)
 CPU := build/cpu-demo
 ATTENTION := examples/chunked_attention
 cpu-demo: export OMP_NUM_THREADS = 1
+# glibc moves these thresholds as it goes, which makes a config's page faults depend on what ran before it.
+cpu-demo: export MALLOC_MMAP_THRESHOLD_ = 33554432
+cpu-demo: export MALLOC_TRIM_THRESHOLD_ = 1073741824
 cpu-demo: $(READY)
 	rm -rf $(CPU)
 	$(MMTUNE) sweep $(ATTENTION)/train.toml --effort exhaustive --out $(CPU)/train

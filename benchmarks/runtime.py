@@ -52,7 +52,8 @@ def one_chip():
             text = f"{ours / plain:.2f}x ({ours:.1f} us against {plain:.1f}, {mmtune.explain(a, b).family})"
             report(f"warm call, {'x'.join(map(str, sizes[:3]))}", ours / plain, 1.5, text)
         times = []
-        for problem in (p for path in sorted(SWEEPS.glob("*.toml")) for p in spec.load(path).problems[:60]):
+        specs = [each for each in map(spec.load, sorted(SWEEPS.glob("*.toml"))) if each.op is op]
+        for problem in (p for each in specs for p in each.problems[:60]):
             try:
                 a, b, *_ = op.operands(op.concrete(problem, chip_of(device)), device, None)
                 start = time.perf_counter()

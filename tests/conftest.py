@@ -64,10 +64,11 @@ def ttnn(device):
     import ttnn
 
     from mmtune.ops import resources
-    from mmtune.runtime import local, plan, settings
+    from mmtune.runtime import local, plan, settings, tune
 
     local.forget()
     plan._decide.cache_clear()
+    tune._from_artifact.cache_clear()
     for calls in resources.everywhere("calls"):
         calls.clear()
     mmtune.invalidate()

@@ -4,6 +4,7 @@ import json
 import random
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import polars as pl
@@ -178,3 +179,16 @@ def test_swept_picks_pass_verify_on_a_card(board, tmp_path, index):
         ["verify", one, "--board", board, "--artifact", tmp_path / "model"],
     ):
         assert subprocess.run([sys.executable, "-m", "mmtune", *command], check=False).returncode == 0
+
+
+def test_a_busy_moment_does_not_cost_a_config_its_win():
+    calls = []
+
+    def measure(index, count):
+        calls.append(index)
+        slowed = 1.6 if index == 1 and calls.count(1) == 1 else 1
+        return [(100, 90, 300)[index] * slowed] * count
+
+    search = Search(SimpleNamespace(time_ns=[1, 2, 3], candidates=None), measure).run("exhaustive")
+    assert search.leaders() == [1, 0, 2]
+    assert (set(search.samples[1]), calls.count(2)) == ({90}, 1)

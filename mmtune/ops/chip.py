@@ -100,11 +100,18 @@ def stand_in() -> str | None:
     return "mock board" if os.environ.get("TT_METAL_MOCK_CLUSTER_DESC_PATH") else None
 
 
-def free_l1_bytes(device: Any) -> int:
-    """The room below the lowest L1 tensor. Circular buffers can't use the holes above it."""
+@cache
+def _l1_view() -> tuple[Any, Any]:
+    """Looked up once, because every warm call reads the free L1."""
     import ttnn
 
-    view = ttnn.get_memory_view(device, ttnn.BufferType.L1)
+    return ttnn.get_memory_view, ttnn.BufferType.L1
+
+
+def free_l1_bytes(device: Any) -> int:
+    """The room below the lowest L1 tensor. Circular buffers can't use the holes above it."""
+    memory_view, l1 = _l1_view()
+    view = memory_view(device, l1)
     free: int = view.total_bytes_free_per_bank
     if free == view.largest_contiguous_bytes_free_per_bank:  # no holes, and L1 fills from the top
         return free

@@ -41,7 +41,8 @@ def matmul(
 
     Each operand is a ttnn or a torch tensor. The result is a ttnn tensor if either is one.
     """
-    options = Options(transpose_a, transpose_b, activation, dtype, memory_config, compute_kernel_config, core_grid)
+    fields = transpose_a, transpose_b, activation, dtype, memory_config, compute_kernel_config, core_grid
+    options = tuple.__new__(Options, fields)  # a third of the constructor's time
     if (
         out is device is placements is out_placement is None
         and (result := local.warm(input, other, bias, options)) is not None
@@ -197,7 +198,8 @@ def run(
     keep: bool = True,
 ) -> Any:
     """`matmul` without autograd. With `keep` false, no host operand is cached."""
-    a, b, bias = (_distributed(tensor, (a, b), device) for tensor in (a, b, bias))
+    a, b = _distributed(a, (a, b), device), _distributed(b, (a, b), device)
+    bias = None if bias is None else _distributed(bias, (a, b), device)
     if out_placement is None and isinstance(out, ttnn.Tensor) and out.device() is not None:
         out_placement = operands.describe(out, out.device()).placement
     call, device = _call(a, b, bias, _into(out, options), device, placements, out_placement, weight_dtype)

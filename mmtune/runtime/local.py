@@ -55,6 +55,7 @@ class Pick:
     specs: tuple[Any, Any, Any]
     decision: Decision
     run: Callable[..., Any]
+    on_mesh: bool
     record_to: Path | None = field(default_factory=settings.record_path)
     fits: set[int] = field(default_factory=set)
     """Amounts of free L1 at which it has run."""
@@ -67,11 +68,12 @@ def warm(a: Any, b: Any, bias: Any, options: Options) -> Any:
     """The product, if this very call has run on one chip with this much L1 free; otherwise None."""
     if type(a) is not _TENSOR or type(b) is not _TENSOR or (bias is not None and type(bias) is not _TENSOR):
         return None
-    if (device := a.device()) is None or b.device() is None or device.get_num_devices() > 1:
+    if (device := a.device()) is None or b.device() is None:
         return None
-    pick = _find(a, b, bias, options)
+    pick = _find(a, b, bias, options, device)
     if (
         pick is None
+        or pick.on_mesh
         or pick.record_to
         or free_l1_bytes(device) not in pick.fits
         or (bias is not None and bias.device() is None)
@@ -83,7 +85,7 @@ def warm(a: Any, b: Any, bias: Any, options: Options) -> Any:
 def product(a: Any, b: Any, bias: Any, options: Options) -> Any:
     """Operands are tiled and on one device; B's batch dims are A's, or one side's are all 1."""
     device = a.device()
-    pick, free = _find(a, b, bias, options), free_l1_bytes(device)
+    pick, free = _find(a, b, bias, options, device), free_l1_bytes(device)
     if pick is None or free not in pick.fits:
         pick = pick_for(a, b, bias, options)
     if pick.record_to:
@@ -102,44 +104,42 @@ def product(a: Any, b: Any, bias: Any, options: Options) -> Any:
 
 def pick_for(a: Any, b: Any, bias: Any, options: Options, may_time: bool = True) -> Pick:
     """The signature's pick, made anew only if there is none or it no longer fits the free L1."""
-    chip, op = chip_of(a.device()), ops.get("matmul")
-    pick = _find(a, b, bias, options)
+    chip, op = chip_of(device := a.device()), ops.get("matmul")
+    pick = _find(a, b, bias, options, device)
     if pick is not None and (
         not _is_tuned(a, b) or not op.broken_rules(pick.decision.problem, chip, pick.decision.config)
     ):
         return pick
     problem = problem_of(a, b, bias, options)
     if _is_tuned(a, b):
-        decision = tune.decide(op, problem, chip, a.device(), may_time)
+        decision = tune.decide(op, problem, chip, device, may_time)
     else:
         reason = "only 32x32 tiles are tuned"
         decision = Decision(op.name, problem, chip, {"family": "default"}, "default", reason, float("nan"))
-    new = Pick((a.spec, b.spec, None if bias is None else bias.spec), decision, _launcher(decision, options))
+    specs = a.spec, b.spec, None if bias is None else bias.spec
+    new = Pick(specs, decision, _launcher(decision, options), device.get_num_devices() > 1)
     if len(_picks) >= MAX_SIGNATURES:
         _picks.pop(next(iter(_picks)), None)
     if not may_time and decision.basis != "measured" and settings.mode() == "tune":
         return new  # the first real call will tune it
-    key = _key(a, b, options)
+    key = device.id(), a.logical_volume(), b.logical_volume(), options.key()
     _picks[key] = [new, *(other for other in _picks.get(key, ()) if other is not pick)]
     return new
 
 
 def last_decision(a: Any, b: Any, bias: Any, options: Options) -> Decision:
     """Of a product that has just run."""
-    return (_find(a, b, bias, options) or pick_for(a, b, bias, options)).decision
+    return (_find(a, b, bias, options, a.device()) or pick_for(a, b, bias, options)).decision
 
 
 def forget() -> None:
     _picks.clear()
 
 
-def _key(a: Any, b: Any, options: Options) -> tuple[Any, ...]:
-    """Cheap, and not unique: ttnn's shapes hash by identity, and copying them out costs more than comparing specs."""
-    return a.device().id(), a.logical_volume(), b.logical_volume(), options.key()
-
-
-def _find(a: Any, b: Any, bias: Any, options: Options) -> Pick | None:
-    for pick in _picks.get(_key(a, b, options), ()):
+def _find(a: Any, b: Any, bias: Any, options: Options, device: Any) -> Pick | None:
+    """Keys are not unique: ttnn's shapes hash by identity, and copying them out costs more than comparing specs."""
+    keywords = options if options[5] is options[6] is None else options.key()
+    for pick in _picks.get((device.id(), a.logical_volume(), b.logical_volume(), keywords), ()):
         a_spec, b_spec, bias_spec = pick.specs
         same_bias = bias is bias_spec if bias is None or bias_spec is None else bias.spec == bias_spec
         if same_bias and a.spec == a_spec and b.spec == b_spec:

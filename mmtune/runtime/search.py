@@ -17,7 +17,10 @@ EXPLORE = 2
 """Random configs that `normal` adds, so that the next model also sees some that this one dislikes."""
 FIRST_SAMPLES, SAMPLES = 3, 9
 CLEAR_LOSS = 1.25
-"""A config this many times slower than the best keeps its first samples only."""
+"""A config this many times slower than the best stops after its first samples."""
+SECOND_LOOKS, SECOND_LOOK_BAND = 3, 1.8
+DISTURBED = 1.15
+"""Interference only adds time, so of two runs of one config that differ by this factor, the slower is dropped."""
 FINALISTS, FINAL_ROUNDS, FINAL_BAND = 4, 5, 1.1
 
 Measure = Callable[[int, int], list[float]]
@@ -63,7 +66,10 @@ class Search:
             self.try_all(np.random.default_rng(seed).permutation(untried)[:EXPLORE].tolist())
             while self.leaders() and self._climb():
                 pass
-        self.retime(self.finalists())
+        for _ in range(SECOND_LOOKS):  # a busy moment can make a good config look like a loser
+            for index in self.within(SECOND_LOOK_BAND):
+                self._time_again(index)
+        self.retime(self.within(FINAL_BAND)[:FINALISTS])
         return self
 
     def try_all(self, indices: Iterable[int]) -> None:
@@ -93,16 +99,23 @@ class Search:
             (index for index, samples in self.samples.items() if samples), key=lambda i: median(self.samples[i])
         )
 
-    def finalists(self) -> list[int]:
-        leaders = self.leaders()[:FINALISTS]
-        return [i for i in leaders if median(self.samples[i]) < FINAL_BAND * median(self.samples[leaders[0]])]
+    def within(self, band: float) -> list[int]:
+        leaders = self.leaders()
+        return [i for i in leaders if median(self.samples[i]) < band * median(self.samples[leaders[0]])]
 
     def retime(self, indices: list[int], afresh: bool = False) -> None:
         """In turns, so that a drift in clock or temperature falls on all alike."""
         for turn in range(FINAL_ROUNDS if len(indices) > 1 else 0):
             for index in indices:
-                more = self.samples[index] and self.measure(index, FIRST_SAMPLES)
-                self.samples[index] = more and (more if afresh and not turn else self.samples[index] + more)
+                self._time_again(index, forget=afresh and not turn)
+
+    def _time_again(self, index: int, forget: bool = False) -> None:
+        before = self.samples[index]
+        more = before and self.measure(index, FIRST_SAMPLES)
+        if forget or not more or median(more) * DISTURBED < median(before):
+            self.samples[index] = more
+        elif median(more) < DISTURBED * median(before):
+            self.samples[index] = before + more
 
 
 def winner(timed: list[tuple[dict[str, Any], list[float]]], space_size: int) -> dict[str, Any]:

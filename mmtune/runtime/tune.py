@@ -3,6 +3,7 @@
 import json
 import threading
 from collections.abc import Callable
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from mmtune.ops import Chip, Op
 from mmtune.ops.base import to_json
 from mmtune.ops.chip import stand_in
 from mmtune.runtime import capture, ranker, selector, settings
-from mmtune.runtime.artifact import entry_key
+from mmtune.runtime.artifact import Artifact, entry_key
 from mmtune.runtime.bench import Bench
 from mmtune.runtime.decision import Decision
 from mmtune.runtime.search import Search, winner
@@ -33,7 +34,15 @@ def decide(op: Op[Any], problem: Any, chip: Chip, device: Any, may_time: bool = 
                 entry = _read(path) or _tuned(op, problem, chip, device, path)
         except (RuntimeError, OSError, InputError) as error:
             settings.fallback(f"nothing can be tuned, so picks are predicted: {first_line(error)}")
+    if entry is None and (artifact := settings.artifact_for(op.name, chip.arch)):
+        return _from_artifact(op, problem, chip, artifact, (settings.mode(), op.fingerprint()))
     return selector.decide(op, problem, chip, measured=entry)
+
+
+@lru_cache(maxsize=16)
+def _from_artifact(op: Op[Any], problem: Any, chip: Chip, artifact: Artifact, _context: Any) -> Decision:
+    """Remembered, because a first call asks twice: for its plan, and then for its tensors."""
+    return selector.decide(op, problem, chip, artifact)
 
 
 def entry_path(op: Op[Any], problem: Any, chip: Chip) -> Path:

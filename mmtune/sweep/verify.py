@@ -76,8 +76,11 @@ def verify(runner: Runner, problem: Any, pick: Config | None = None) -> Verdict:
     search.try_all([ours, *others])
     samples = search.samples
     # Of many neighbours one looks fast by luck, so those that do are timed afresh, in turns with the pick.
-    suspects = [i for i in search.leaders() if samples[ours] and is_faster(samples[i], samples[ours])][:FINALISTS]
-    if suspects:
+    # Twice, because samples taken close together spread less than rounds do.
+    suspects = search.leaders()
+    for _ in range(2):
+        suspects = [i for i in suspects if samples[ours] and samples[i] and is_faster(samples[i], samples[ours])]
+        suspects = suspects[:FINALISTS]
         search.retime([ours, *suspects], afresh=True)
     if not samples[ours]:
         return Verdict(problem, pick, basis, failure=statuses[ours])
