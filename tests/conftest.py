@@ -64,9 +64,10 @@ def ttnn(device):
     import ttnn
 
     from mmtune.ops import resources
-    from mmtune.runtime import local, plan, settings, tune
+    from mmtune.runtime import local, plan, settings, tune, warm
 
     local.forget()
+    warm.forget()
     plan._decide.cache_clear()
     tune._from_artifact.cache_clear()
     for calls in resources.everywhere("calls"):

@@ -133,6 +133,24 @@ def test_the_result_goes_where_it_is_asked_to(ttnn, device, shadow, where):
 
 
 @needs_fabric
+def test_repeated_calls_follow_the_labels_and_the_keywords(ttnn, device, shadow):
+    """Each chip holds the same shapes in every case."""
+    n, one, row = device.get_num_devices(), values(64, 64), values(64)
+    tall, wide = values(64 * n, 64), values(64, 64 * n)
+    cases = [(one, None, one, None), (tall, -2, one, None), (wide, -1, tall, -2), (one, None, wide, -1)]
+    more = [{}, {"out_placement": "replicate"}, {"memory_config": ttnn.L1_MEMORY_CONFIG}, {"bias": row}]
+    for _, (a, a_dim, b, b_dim), keywords in itertools.product(range(2), cases, more):
+        if "bias" in keywords:
+            bias = row.repeat(b.shape[1] // 64)
+            keywords = {"bias": placed(ttnn, device, bias, (None, None))}
+        x, w = placed(ttnn, device, a, (a_dim, a_dim)), placed(ttnn, device, b, (b_dim, b_dim))
+        out = mmtune.matmul(x, w, **keywords)
+        assert_is(shadow, out, a.float() @ b.float() + (bias if "bias" in keywords else 0))
+        assert out.memory_config() == keywords.get("memory_config", ttnn.DRAM_MEMORY_CONFIG)
+        assert "out_placement" not in keywords or tuple(out.shape) == (a.shape[0], b.shape[1])
+
+
+@needs_fabric
 def test_sizes_that_do_not_divide_vectors_and_torch_results(ttnn, device, shadow):
     a, b = values(33, 67), values(67, 1001)
     assert_is(shadow, mmtune.matmul(placed(ttnn, device, a, (None, None)), b), a.float() @ b.float())

@@ -56,9 +56,11 @@ def test_any_shapes_anywhere(ttnn, device, shadow):
             with pytest.raises(RuntimeError):
                 mmtune.matmul(x, w, device=device)
             return
-        with shadow.briefly():
-            result = mmtune.matmul(input=x, other=w, device=device)
-            torch.testing.assert_close(read(shadow, result), expected, atol=1e-4, rtol=1e-4)
+        on_device = all(isinstance(t, ttnn.Tensor) and t.device() is not None for t in (x, w))
+        for keywords in [{}, {}] if on_device else [{"device": device}]:  # a repeated call takes a shorter way
+            with shadow.briefly():
+                result = mmtune.matmul(input=x, other=w, **keywords)
+                torch.testing.assert_close(read(shadow, result), expected, atol=1e-4, rtol=1e-4)
         assert isinstance(result, torch.Tensor) == (isinstance(x, torch.Tensor) and isinstance(w, torch.Tensor))
         assert all(t.is_allocated() for t in (x, w) if isinstance(t, ttnn.Tensor))
 

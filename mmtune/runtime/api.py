@@ -8,7 +8,7 @@ import ttnn
 from mmtune.errors import InputError, ShapeError
 from mmtune.ops import resources
 from mmtune.ops.chip import chip_of
-from mmtune.runtime import advice, local, mesh, operands, plan, weights
+from mmtune.runtime import advice, local, mesh, operands, plan, warm, weights
 from mmtune.runtime import placement as placing
 from mmtune.runtime.advice import Advice
 from mmtune.runtime.call import Call
@@ -43,10 +43,8 @@ def matmul(
     """
     fields = transpose_a, transpose_b, activation, dtype, memory_config, compute_kernel_config, core_grid
     options = tuple.__new__(Options, fields)  # a third of the constructor's time
-    if (
-        out is device is placements is out_placement is None
-        and (result := local.warm(input, other, bias, options)) is not None
-    ):
+    where = None if placements is out_placement is None else _where(placements, out_placement)
+    if out is device is None and (result := warm.run(input, other, bias, options, where)) is not None:
         return result
     if (
         is_torch(input)
@@ -155,6 +153,10 @@ def call_for(
     return _call(a, b, bias, _into(out, Options(**options)), device, placements, out_placement, weight_dtype)
 
 
+def _where(placements: Any, out_placement: Any) -> str | None:
+    return None if placements is out_placement is None else repr((placements, out_placement))
+
+
 def _into(out: Any, options: Options) -> Options:
     return options._replace(dtype=options.dtype or out.dtype) if isinstance(out, ttnn.Tensor) else options
 
@@ -215,6 +217,7 @@ def run(
             result if out is None else (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
         )
     if out is None:
+        warm.remember(a, b, bias, options, _where(placements, out_placement), call)
         return result
     if 0 not in call.shape:  # through a copy, because `out` may be an operand too
         ttnn.copy(result if out.layout == result.layout else ttnn.to_layout(result, out.layout), out)

@@ -1,6 +1,7 @@
 """One kind of call, worked out once: torch's rules for vectors and empty dims, uploads, the plan, and the label."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import ttnn
@@ -40,7 +41,6 @@ class Call:
         second, self.turn_b = _operand(b, options.transpose_b or -1 in self.dropped)
         if weight_dtype is not None and b.placement is None:
             second = second._replace(dtype=dtype_named(getattr(weight_dtype, "name", str(weight_dtype))))
-        self.given_dtype = options.dtype
         self.options = options._replace(
             transpose_a=first.transposed,
             transpose_b=second.transposed,
@@ -80,7 +80,7 @@ class Call:
             _local(r.b.shape, chosen.b, size),
             _local(r.shape, chosen.out, size),
         )
-        self.program = mesh.Program(chosen, self.options, shapes, self.given_dtype)
+        self.program = mesh.Program(chosen, self.options, shapes)
         b_memory = r.b.memory if chosen.fused or chosen.route.swapped else chosen.decision.problem.b_mem
         self.forms = [
             Form(r.a.shape, self.turn_a, r.a.dtype, chosen.a, r.a.memory),
@@ -110,11 +110,22 @@ class Call:
             return (weights.cached if keep else weights.upload)(tensor, form, device)
         if described.row_major:
             tensor = ttnn.to_layout(mesh.in_dram(tensor), ttnn.TILE_LAYOUT)
-        # A fused bias may have any rank, and leaving it alone lets the next call find its pick at once.
-        as_row = len(described.shape) == 1 if index < 2 else self.mesh_shape != (1, 1) or len(described.shape) > 2
-        if as_row:
-            tensor = mesh.reshaped(tensor, (1, described.local_shape[-1]))
-        return tensor
+        return mesh.reshaped(tensor, (1, described.local_shape[-1])) if self._becomes_row(index, described) else tensor
+
+    def _becomes_row(self, index: int, described: Description) -> bool:
+        """On one chip a bias is always fused, and may then be a vector."""
+        rank = len(described.shape)
+        return rank == 1 if index < 2 else rank > 2 or (rank == 1 and self.mesh_shape != (1, 1))
+
+    def shortcut(self) -> Callable[[Any, Any, Any], Any] | None:
+        """What is left of `run`, but for the label, if device operands and the result need no converting."""
+        if (program := self.program) is None or self.dropped:
+            return None
+        if any(each and (each.row_major or self._becomes_row(i, each)) for i, each in enumerate(self.described)):
+            return None
+        if not program.in_place:
+            return program if self.options.memory_config is None else None
+        return program if any(program.plan.moves.values()) or program.plan.reduces else program.product
 
     def run(self, a: Any, b: Any, bias: Any, device: Any, keep: bool = True) -> Any:
         memory_config = self.options.memory_config

@@ -18,7 +18,6 @@ from mmtune.runtime.decision import Decision
 from mmtune.runtime.shapes import matrix
 
 MAX_SIGNATURES = 4096
-_TENSOR = ttnn.Tensor
 capture.watch()
 
 
@@ -55,31 +54,12 @@ class Pick:
     specs: tuple[Any, Any, Any]
     decision: Decision
     run: Callable[..., Any]
-    on_mesh: bool
     record_to: Path | None = field(default_factory=settings.record_path)
     fits: set[int] = field(default_factory=set)
-    """Amounts of free L1 at which it has run."""
+    """Amounts of free L1 at which it has run. Emptied when it is replaced, so that whoever holds it asks again."""
 
 
 _picks: dict[tuple[Any, ...], list[Pick]] = {}
-
-
-def warm(a: Any, b: Any, bias: Any, options: Options) -> Any:
-    """The product, if this very call has run on one chip with this much L1 free; otherwise None."""
-    if type(a) is not _TENSOR or type(b) is not _TENSOR or (bias is not None and type(bias) is not _TENSOR):
-        return None
-    if (device := a.device()) is None or b.device() is None:
-        return None
-    pick = _find(a, b, bias, options, device)
-    if (
-        pick is None
-        or pick.on_mesh
-        or pick.record_to
-        or free_l1_bytes(device) not in pick.fits
-        or (bias is not None and bias.device() is None)
-    ):
-        return None
-    return pick.run(a, b, bias)
 
 
 def product(a: Any, b: Any, bias: Any, options: Options) -> Any:
@@ -117,19 +97,21 @@ def pick_for(a: Any, b: Any, bias: Any, options: Options, may_time: bool = True)
         reason = "only 32x32 tiles are tuned"
         decision = Decision(op.name, problem, chip, {"family": "default"}, "default", reason, float("nan"))
     specs = a.spec, b.spec, None if bias is None else bias.spec
-    new = Pick(specs, decision, _launcher(decision, options), device.get_num_devices() > 1)
+    new = Pick(specs, decision, _launcher(decision, options))
     if len(_picks) >= MAX_SIGNATURES:
         _picks.pop(next(iter(_picks)), None)
     if not may_time and decision.basis != "measured" and settings.mode() == "tune":
         return new  # the first real call will tune it
+    if pick is not None:
+        pick.fits.clear()
     key = device.id(), a.logical_volume(), b.logical_volume(), options.key()
     _picks[key] = [new, *(other for other in _picks.get(key, ()) if other is not pick)]
     return new
 
 
-def last_decision(a: Any, b: Any, bias: Any, options: Options) -> Decision:
+def last_pick(a: Any, b: Any, bias: Any, options: Options) -> Pick:
     """Of a product that has just run."""
-    return (_find(a, b, bias, options, a.device()) or pick_for(a, b, bias, options)).decision
+    return _find(a, b, bias, options, a.device()) or pick_for(a, b, bias, options)
 
 
 def forget() -> None:
@@ -137,9 +119,7 @@ def forget() -> None:
 
 
 def _find(a: Any, b: Any, bias: Any, options: Options, device: Any) -> Pick | None:
-    """Keys are not unique: ttnn's shapes hash by identity, and copying them out costs more than comparing specs."""
-    keywords = options if options[5] is options[6] is None else options.key()
-    for pick in _picks.get((device.id(), a.logical_volume(), b.logical_volume(), keywords), ()):
+    for pick in _picks.get((device.id(), a.logical_volume(), b.logical_volume(), options.key()), ()):
         a_spec, b_spec, bias_spec = pick.specs
         same_bias = bias is bias_spec if bias is None or bias_spec is None else bias.spec == bias_spec
         if same_bias and a.spec == a_spec and b.spec == b_spec:

@@ -7,7 +7,7 @@ import ttnn
 
 from mmtune import ops
 from mmtune.ops import collective, resources
-from mmtune.ops.chip import chip_of
+from mmtune.ops.chip import chip_of, free_l1_bytes
 from mmtune.ops.matmul import launch
 from mmtune.ops.tensors import repeated
 from mmtune.runtime import local
@@ -112,41 +112,49 @@ def finished(out: Any, bias: Any, activation: str | None) -> Any:
 class Program:
     """A plan with what each call would otherwise work out again. `shape` is each chip's share of the result."""
 
-    def __init__(self, plan: Plan, options: Options, shapes: tuple[Shape, Shape, Shape], given_dtype: Any) -> None:
+    def __init__(self, plan: Plan, options: Options, shapes: tuple[Shape, Shape, Shape]) -> None:
         self.plan, self.options, self.shape = plan, options, shapes[2]
         p, route = plan.decision.problem, plan.route
         self.is_lowered = route.swapped or (route.a.shape, route.b.shape) != shapes[:2]
         self.in_place = not (plan.moves["out"] or plan.fused or self.is_lowered)
+        self._moves, self._reduces = [plan.moves[name] for name in ("a", "b", "bias", "out")], plan.reduces
+        self._pick: local.Pick | None = None
         self.local = options._replace(
             transpose_a=not options.transpose_b if route.swapped else options.transpose_a,
             transpose_b=not options.transpose_a if route.swapped else options.transpose_b,
             activation=None if plan.reduces else options.activation,
-            # As the caller gave it where that means the same, so that the next call finds this pick at once.
-            dtype=given_dtype
-            if given_dtype is None and p.out_dtype == p.a_dtype
-            else getattr(ttnn.DataType, p.out_dtype),
+            dtype=getattr(ttnn.DataType, p.out_dtype),
             memory_config=options.memory_config if self.in_place else None,
         )
 
     def __call__(self, a: Any, b: Any, bias: Any) -> Any:
         """The result, in any memory and with any view of its batch dims unless `in_place`."""
-        plan, moves = self.plan, self.plan.moves
-        if fused := plan.fused:
+        for_a, for_b, for_bias, for_out = self._moves
+        if fused := self.plan.fused:
             make = partial(ops.get("fused").launcher, fused.problem, fused.config, a.device())
             run = resources.kept(a.device(), (fused.problem, str(fused.config)), make)
             out = reshaped(run(*(reshaped(t, (1, 1, *tuple(t.shape)[-2:])) for t in (a, b))), self.shape)
         else:
-            a, b, bias = moved(a, moves["a"]), moved(b, moves["b"]), moved(bias, moves["bias"])
-            if self.is_lowered:
-                a, b = _lowered(a, plan.route.a), _lowered(b, plan.route.b)
-            if plan.route.swapped:
-                out = ttnn.transpose(local.product(b, a, None, self.local), -2, -1)
-            else:
-                out = local.product(a, b, None if plan.reduces else bias, self.local)
-            if self.is_lowered:
-                out = reshaped(out, moves["out"][0][0].before(shape_of(out.device())) if moves["out"] else self.shape)
-            out = moved(out, moves["out"])
-        if plan.reduces:
+            a, b = moved(a, for_a) if for_a else a, moved(b, for_b) if for_b else b
+            bias = moved(bias, for_bias) if for_bias else bias
+            multiply = self._lowered_product if self.is_lowered else self.product
+            out = multiply(a, b, None if self._reduces else bias)
+            out = moved(out, for_out) if for_out else out
+        if self._reduces:
             out = finished(out, bias, self.options.activation)
             out = out if out.dtype == self.options.dtype else ttnn.typecast(out, self.options.dtype)
+        return out
+
+    def _lowered_product(self, a: Any, b: Any, bias: Any) -> Any:
+        route, after = self.plan.route, self.plan.moves["out"]
+        a, b = _lowered(a, route.a), _lowered(b, route.b)
+        out = ttnn.transpose(self.product(b, a, None), -2, -1) if route.swapped else self.product(a, b, bias)
+        return reshaped(out, after[0][0].before(shape_of(out.device())) if after else self.shape)
+
+    def product(self, a: Any, b: Any, bias: Any) -> Any:
+        """The operands have the same specs on every call, so only the free L1 can outdate the pick."""
+        if (pick := self._pick) and not pick.record_to and free_l1_bytes(a.device()) in pick.fits:
+            return pick.run(a, b, bias)
+        out = local.product(a, b, bias, self.local)
+        self._pick = local.last_pick(a, b, bias, self.local)
         return out

@@ -65,7 +65,7 @@ class _Patched:
 
     def _tuned(self, a: Any, b: Any, bias: Any, options: Options) -> Any:
         out = local.product(a, b, bias, options)
-        decision = local.last_decision(a, b, bias, options)
+        decision = local.last_pick(a, b, bias, options).decision
         self.summary.tuned[decision.problem] += 1
         self.summary.decisions[decision.problem] = decision
         return out
