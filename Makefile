@@ -60,8 +60,8 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 bench: $(READY)
-	for part in imports one_chip mesh; do $(BIN)/python benchmarks/runtime.py $$part || exit; done
-	$(BIN)/python benchmarks/scale.py
+	for part in "runtime.py imports" "runtime.py one_chip" "runtime.py mesh" scale.py; do \
+		$(BIN)/python benchmarks/$$part || missed=1; done; exit $${missed:-0}
 
 audit: $(READY)
 	for board in $(CHIPS); do $(MMTUNE) audit sweeps/random.toml --board $$board || exit; done
