@@ -151,6 +151,21 @@ def test_repeated_calls_follow_the_labels_and_the_keywords(ttnn, device, shadow)
 
 
 @needs_fabric
+@pytest.mark.parametrize("dim", [None, 0, 1])
+def test_a_host_weight_that_ttnn_has_distributed_is_the_same_weight_everywhere(ttnn, device, shadow, dim):
+    size = 32 * device.get_num_devices()
+    a, b = values(32, size), values(size, size)
+    mapper = ttnn.ReplicateTensorToMesh(device) if dim is None else ttnn.ShardTensorToMesh(device, dim)
+    x, w = placed(ttnn, device, a, (None, None)), ttnn.from_torch(b, layout=ttnn.TILE_LAYOUT, mesh_mapper=mapper)
+    assert_is(shadow, mmtune.matmul(x, w), a.float() @ b.float())
+    assert_is(shadow, mmtune.place(w, like=x, transpose_b=True), b.T)
+    if dim is None:
+        assert mmtune.place(w, like=x, weight_dtype=ttnn.bfloat8_b).dtype == ttnn.bfloat8_b
+    else:
+        assert mmtune.explain(x, w).steps == mmtune.explain(x, mmtune.place(w, like=x)).steps
+
+
+@needs_fabric
 def test_sizes_that_do_not_divide_vectors_and_torch_results(ttnn, device, shadow):
     a, b = values(33, 67), values(67, 1001)
     assert_is(shadow, mmtune.matmul(placed(ttnn, device, a, (None, None)), b), a.float() @ b.float())
@@ -172,6 +187,7 @@ def test_a_false_label_is_refused_and_can_be_overridden(ttnn, device, shadow):
     with pytest.raises(LabelError, match="placements="):
         mmtune.matmul(hidden, w)
     assert_is(shadow, mmtune.matmul(hidden, w, placements=((None, -1), None)), x.float() @ up.float() @ down.float())
+    assert_is(shadow, mmtune.redistribute(hidden, "replicate", source=(None, -1)), x.float() @ up.float())
     from mmtune.runtime import mesh
 
     w.update_tensor_topology(mesh.topology((None, -1), 4, tuple(device.shape)))

@@ -5,6 +5,7 @@ import operator
 
 import pytest
 import torch
+import torch.utils.checkpoint
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -115,6 +116,7 @@ def test_out_dtypes_and_errors(ttnn, device, shadow):
     torch.testing.assert_close(
         mmtune.linear(a[:, :0], b[:, :0], b[0], activation="relu", device=device), b[0].relu().expand(5, 8)
     )
+    ttnn.deallocate(freed := put(ttnn, device, a, "tiled"))
     for error, words, call in (
         (TypeError, "int64", lambda: mmtune.matmul(a.long(), b.long(), device=device)),
         (TypeError, "complex", lambda: mmtune.matmul(a.cfloat(), b.cfloat(), device=device)),
@@ -124,10 +126,27 @@ def test_out_dtypes_and_errors(ttnn, device, shadow):
         (RuntimeError, "at least 1D", lambda: mmtune.matmul(a[0, 0], b, device=device)),
         (RuntimeError, "resized", lambda: mmtune.matmul(b, x, transpose_b=True, out=x)),
         (RuntimeError, "bias", lambda: mmtune.linear(x, b, a[:, 0])),
+        (RuntimeError, "deallocated", lambda: mmtune.matmul(freed, b, device=device)),
+        (RuntimeError, "deallocated", lambda: mmtune.einsum("ij->ji", freed)),
+        (TypeError, "must be a name", lambda: mmtune.matmul(x, b, activation=ttnn.UnaryOpType.RELU)),
+        (ValueError, "typecast", lambda: mmtune.linear(a, x, weight_dtype=ttnn.bfloat8_b)),
+        (ValueError, "no bias=", lambda: mmtune.scaled_matmul(x, b, 1, 1, 1, dtype="bfp8", bias=b[0])),
         (ValueError, "SetDefaultDevice", lambda: mmtune.matmul(a, b)),
     ):
         with pytest.raises(error, match=words):
             call()
+
+
+@pytest.mark.parametrize("where", ["torch", "tiled"])
+def test_a_bias_goes_with_a_batched_b_under_any_keywords(ttnn, device, shadow, where):
+    a, b, bias = torch.randn(3, 64, 64), torch.randn(3, 64, 64), torch.randn(64)
+    x, w, row = put(ttnn, device, a, "tiled"), put(ttnn, device, b, where), put(ttnn, device, bias, where)
+    for keywords in [{"core_grid": (4, 4)}, {"memory_config": ttnn.L1_MEMORY_CONFIG}, {"dtype": ttnn.bfloat8_b}] * 2:
+        out = mmtune.matmul(x, w, bias=row, transpose_b=True, activation="relu", **keywords)
+        torch.testing.assert_close(read(shadow, out), (a @ b.mT + bias).relu(), atol=1e-4, rtol=1e-4)
+        assert out.memory_config() == keywords.get("memory_config", ttnn.DRAM_MEMORY_CONFIG)
+        assert out.dtype == keywords.get("dtype", ttnn.float32)
+    assert "add the bias" in mmtune.explain(x, w, bias=row).code.splitlines()[0]
 
 
 def test_a_thousand_calls_leave_the_allocator_where_it_was(ttnn, device):
@@ -207,6 +226,30 @@ def test_a_training_loop_sees_each_update(default_device):
     torch.testing.assert_close(*ends, atol=1e-4, rtol=1e-4)
 
 
+def test_autograd_allows_what_torchs_does(default_device):
+    assert_same_gradients(lambda a, b: mmtune.matmul(a, b).relu_(), lambda a, b: (a @ b).relu_(), [5, 8], [8, 3])
+    x, w = torch.randn(5, 8), torch.randn(8, 3)
+    expected = x.T @ torch.ones(5, 3)
+    torch.testing.assert_close(torch.func.grad(lambda w: mmtune.matmul(x, w).sum())(w), expected)
+    loss = mmtune.matmul(x, w.requires_grad_()).sum()
+    w.detach().mul_(2)  # its own gradient does not depend on it
+    torch.testing.assert_close(torch.autograd.grad(loss, w)[0], expected)
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        mmtune.matmul(torch.autograd.forward_ad.make_dual(x, x), w.detach())
+
+
+def test_autocast_is_followed(default_device, shadow):
+    def layers(x, w, bias):
+        return torch.addmm(bias, torch.nn.functional.linear(x, w), w, alpha=2)
+
+    x, w, bias = torch.randn(5, 8), torch.randn(8, 8), torch.randn(8)
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(mmtune.matmul(x, w), x @ w)
+        ours = torch.compile(layers, backend="mmtune")(x, w, bias)
+        torch.testing.assert_close(ours, layers(x, w, bias), atol=0.1, rtol=0.02)
+    assert shadow.count("matmul", "minimal_matmul") == 3
+
+
 EQUATIONS = [
     ("ij,jk", [5, 8], [8, 3]),
     ("bhqd,bhkd->bhqk", [2, 3, 5, 8], [2, 3, 4, 8]),
@@ -241,6 +284,17 @@ def test_einsum_names_what_it_does_not_do(default_device):
     ):
         with pytest.raises(RuntimeError, match=words):
             mmtune.einsum(equation, *[a] * count)
+    with pytest.raises(NotImplementedError, match="bias="):
+        mmtune.einsum("ij,jk->ki", a, a, bias=a[0])
+
+
+def test_einsum_gives_a_tensor_of_its_own_where_it_is_asked_to(ttnn, device, shadow):
+    x = put(ttnn, device, torch.randn(32, 32), "tiled")
+    assert (
+        mmtune.einsum("ij,jk->ki", x, x, memory_config=ttnn.L1_MEMORY_CONFIG).memory_config() == ttnn.L1_MEMORY_CONFIG
+    )
+    ttnn.deallocate(mmtune.einsum("ij->ij", x))
+    assert x.is_allocated()
 
 
 @pytest.mark.parametrize("dtype", ["bfloat8_b", "bfloat4_b"])
@@ -280,6 +334,20 @@ def test_compile_keeps_scalars_on_their_side(default_device, shadow):
         torch.compile(function, backend="mmtune")(*tensors), function(*tensors), atol=1e-4, rtol=1e-4
     )
     assert shadow.count("matmul", "linear", "minimal_matmul") == 13
+
+
+def test_compile_finds_every_spelling_of_a_product(default_device, shadow):
+    def function(a, b):
+        c = a.clone()
+        c @= b
+        kept = torch.utils.checkpoint.checkpoint(torch.mm, a, b, use_reentrant=False)
+        return c.relu_(), kept, torch.linalg.matmul(a, b), torch.ops.aten.mm.default(a, b), torch.mm(a, b, out=None)
+
+    a, b = torch.randn(5, 8, requires_grad=True), torch.randn(8, 8)
+    torch.testing.assert_close(torch.compile(function, backend="mmtune")(a, b), function(a, b))
+    assert shadow.count("matmul", "minimal_matmul") == 5
+    mapped = torch.vmap(lambda row: row @ b)
+    torch.testing.assert_close(torch.compile(mapped, backend="mmtune")(a), a @ b)
 
 
 def test_compiling_a_hugging_face_model_caches_its_weights_and_records_its_spec(

@@ -79,6 +79,39 @@ def test_a_weight_in_training_is_not_kept(ttnn, device, shadow, x):
     assert len(resources.kept(device, "weights", dict_of_weights)) == 1
 
 
+def test_a_fused_step_on_a_few_rows_is_seen(shadow, x):
+    w = torch.nn.Parameter(torch.randn(4096, 128))
+    for row in (3, 5, 1001):
+        w.grad = torch.zeros_like(w).index_fill_(0, torch.tensor(row), 1)
+        torch.optim.SGD([w], lr=1, fused=True).step()
+        with torch.no_grad():
+            assert torch.equal(shadow.chips(mmtune.linear(x, w))[0], w.T)
+
+
+def test_activations_and_outdated_slices_are_not_kept(device, shadow, x):
+    w, batches, history = torch.randn(8, 64, requires_grad=True), torch.randn(4, 32, 64), torch.zeros(128, 256)
+    for step, batch in enumerate(batches):
+        mmtune.linear(batch, w, device=device).sum().backward()
+        history[:, step] = 1
+        mmtune.matmul(x, history[:, step : step + 64])
+    assert len(resources.kept(device, "weights", dict_of_weights)) == 1
+
+
+def test_what_place_returns_is_b_of_a_plain_matmul_and_may_be_freed(ttnn, device, shadow, x):
+    w = torch.nn.Parameter(torch.randint(4, (128, 128)).float())
+    packed = ttnn.from_torch(w.detach(), ttnn.bfloat8_b, layout=ttnn.TILE_LAYOUT)
+    for weight, turned, expected in ((w, True, w.T), (packed, True, w.T), (w[0], False, w[0])):
+        placed = mmtune.place(weight, like=x, transpose_b=turned)
+        assert torch.equal(shadow.chips(mmtune.matmul(x, placed))[0], expected)
+    with torch.no_grad():
+        uploads = shadow.count("from_torch")
+        mmtune.linear(x, w)
+        assert shadow.count("from_torch") == uploads
+        for other in (w, torch.ones(128, 32)):
+            ttnn.deallocate(mmtune.place(w, like=x))
+            assert torch.equal(shadow.chips(mmtune.matmul(x, other))[0], other)
+
+
 def dict_of_weights():
     from collections import OrderedDict
 

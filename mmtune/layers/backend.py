@@ -5,12 +5,15 @@ from typing import Any
 import torch
 
 import mmtune
+from mmtune.runtime.operands import autocast
 
 
 def _on_device(*tensors: Any, **keywords: Any) -> bool:
-    """Anything else, such as an integer product or an `out=`, is left to torch with its own errors."""
+    """Anything else, such as an integer product or a `vmap`, is left to torch with its own errors."""
+    if keywords or torch._C._are_functorch_transforms_active():
+        return False
     dense = all(isinstance(t, torch.Tensor) and t.is_cpu and t.layout == torch.strided for t in tensors)
-    return dense and not keywords and all(t.is_floating_point() and t.dtype == tensors[0].dtype for t in tensors)
+    return dense and all(t.is_floating_point() and t.dtype == tensors[0].dtype for t in tensors)
 
 
 def _product(original: Any, *args: Any, **keywords: Any) -> Any:
@@ -40,34 +43,36 @@ def _addmm(original: Any, input: Any, mat1: Any, mat2: Any, *, beta: Any = 1, al
     return out if beta == 0 else out + beta * input  # with beta = 0, torch ignores even a NaN in the input
 
 
-_BY_NAME = {
-    "mm": _product,
-    "bmm": _product,
-    "matmul": _product,
-    "__matmul__": _product,
+_BY_NAME: dict[str, Any] = {
+    **dict.fromkeys(("mm", "bmm", "matmul", "__matmul__", "imatmul", "linalg_matmul"), _product),
     "linear": _linear,
     "addmm": _addmm,
 }
-_HOMES = ("torch", "torch._C._nn", "torch.nn.functional", "_operator")
+_HOMES = ("torch", "torch._C._nn", "torch._C._linalg", "torch._ops.aten", "torch.nn.functional", "_operator")
 
 
 def backend(graph: Any, example_inputs: list[Any]) -> Any:
     """Products run on ttnn's default device. The weights are the graph's inputs, so the weight cache knows them."""
-    for node in graph.graph.nodes:
-        if node.op == "call_method" and node.target in _BY_NAME:
-            original, name = getattr(torch.Tensor, node.target), node.target
-        elif node.op == "call_function" and getattr(node.target, "__module__", "") in _HOMES:
-            original, name = node.target, node.target.__name__
-        else:
-            continue
-        if name in _BY_NAME:
-            node.op, node.target = "call_function", _bound(_BY_NAME[name], original)
-    graph.recompile()
+    for module in graph.modules():  # a checkpointed region or a branch is a graph of its own
+        if isinstance(module, torch.fx.GraphModule):
+            for node in module.graph.nodes:
+                _redirect(node)
+            module.recompile()
     return graph.forward
 
 
-def _bound(function: Any, original: Any) -> Any:
-    def on_device(*args: Any, **keywords: Any) -> Any:
-        return function(original, *args, **keywords)
+def _redirect(node: Any) -> None:
+    if node.op == "call_method" and node.target in _BY_NAME:
+        original, name = getattr(torch.Tensor, node.target), node.target
+    elif node.op == "call_function" and getattr(node.target, "__module__", "") in _HOMES:
+        original, name = node.target, node.target.__name__.removesuffix(".default")
+    else:
+        return
 
-    return on_device
+    def on_device(*args: Any, **keywords: Any) -> Any:
+        if (out := keywords.pop("out", None)) is not None:
+            return original(*args, out=out, **keywords)
+        return _BY_NAME[name](original, *map(autocast, args), **{k: autocast(v) for k, v in keywords.items()})
+
+    if name in _BY_NAME:
+        node.op, node.target = "call_function", on_device

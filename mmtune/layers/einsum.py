@@ -7,27 +7,29 @@ from typing import Any
 import ttnn
 
 from mmtune.errors import ShapeError
-from mmtune.runtime import api, mesh, operands
+from mmtune.runtime import api, local, mesh, operands
 
 _TERM = r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*"
+_KEYWORDS = {"device", "dtype", "memory_config", "compute_kernel_config", "core_grid", "activation", "weight_dtype"}
 Labels = list[Any]
 """A letter for each dim, or a negative number for one under the ellipsis."""
 
 
 def einsum(equation: str, *tensors: Any, **keywords: Any) -> Any:
-    """As `torch.einsum`. Keywords are `mmtune.matmul`'s. Sums and permutations happen where the tensor is."""
+    """As `torch.einsum`. `_KEYWORDS` are `mmtune.matmul`'s. Sums and permutations happen where the tensor is."""
     tensors = tuple(tensors[0]) if len(tensors) == 1 and isinstance(tensors[0], list | tuple) else tensors
     if not isinstance(equation, str):
         raise NotImplementedError("einsum's sublist format is not supported; give an equation")
     if len(tensors) not in (1, 2):
         raise NotImplementedError(f"einsum with {len(tensors)} operands is not supported; give one or two")
-    if "out" in keywords or "out_placement" in keywords:
-        raise NotImplementedError("einsum's out= and out_placement= are not supported")
+    if unsupported := sorted(keywords.keys() - (_KEYWORDS if len(tensors) == 2 else {"device"})):
+        raise NotImplementedError(f"{unsupported[0]}= is not supported by einsum with {len(tensors)} operands")
     for tensor in tensors:
         if not operands.is_torch(tensor) and not isinstance(tensor, ttnn.Tensor):
             raise TypeError(f"an operand must be a ttnn.Tensor or a torch.Tensor, not {type(tensor).__name__}")
         if isinstance(tensor, ttnn.Tensor) and (
-            tensor.device() is None or any(operands.describe(tensor, tensor.device()).placement or ())
+            (tensor.is_allocated() and tensor.device() is None)
+            or any(operands.describe(tensor, operands.device_of((tensor,), None)).placement or ())
         ):
             raise NotImplementedError(
                 "einsum on a ttnn tensor that is on the host or sharded over a mesh is not supported"
@@ -42,7 +44,7 @@ def einsum(equation: str, *tensors: Any, **keywords: Any) -> Any:
                 )
             sizes[label] = sizes.get(label, 1) if size == 1 else size
     if len(tensors) == 1:
-        return _arranged(tensors[0], inputs[0], [[label] for label in output], sizes)
+        return _apart(_arranged(tensors[0], inputs[0], [[label] for label in output], sizes), tensors[0])
 
     # A dim of size 1 is as good as absent, which is how broadcasting falls out.
     left, right = (
@@ -62,9 +64,20 @@ def einsum(equation: str, *tensors: Any, **keywords: Any) -> Any:
         map(operands.is_torch, (a, b))
     ):
         keywords["out_placement"] = "replicate"
+    memory_config = keywords.pop("memory_config", None)
     out = api.matmul(a, b, transpose_a=turn_a, transpose_b=turn_b, **keywords | {"device": device})
     labels = batch + rows + columns
-    return _arranged(_reshaped(out, [sizes[x] for x in labels]), labels, [[label] for label in output], sizes)
+    out = _arranged(_reshaped(out, [sizes[x] for x in labels]), labels, [[label] for label in output], sizes)
+    if memory_config is None or operands.is_torch(out) or not out.logical_volume():
+        return out
+    return ttnn.to_memory_config(out, local.concrete(memory_config, out))
+
+
+def _apart(out: Any, given: Any) -> Any:
+    """A ttnn view shares its buffer, so deallocating the result would free the input."""
+    if operands.is_torch(out) or not out.logical_volume() or out.buffer_address() != given.buffer_address():
+        return out
+    return ttnn.clone(mesh.in_dram(out))
 
 
 def _parsed(equation: str, ranks: list[int]) -> tuple[list[Labels], Labels]:

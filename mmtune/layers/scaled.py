@@ -19,9 +19,11 @@ def scaled_matmul(
     name = dtype_named(getattr(dtype, "name", str(dtype)))
     if not name.endswith("_B"):
         raise InputError(f"scaled_matmul quantises to bfp8 or bfp4, not {name}; use mmtune.matmul for other dtypes")
+    if unsupported := sorted(keywords.keys() & {"bias", "activation", "out", "out_placement"}):
+        raise InputError(f"scaled_matmul takes no {unsupported[0]}=; use mmtune.matmul for that")
     call, device = api.call_for(x, w, dtype=ttnn.bfloat16, out_placement="replicate", **keywords)
     # Scalars commute with the product, so the operands are never rounded a second time.
-    y = call.run(x, w, keywords.get("bias"), device)
+    y = call.run(x, w, None, device)
     y = ttnn.multiply(ttnn.multiply(y, _scalar("x_scale", x_scale)), _scalar("w_scale", w_scale))
     out = ttnn.typecast(ttnn.multiply(y, _scalar("y_scale", y_scale)), getattr(ttnn.DataType, name))
     out.update_tensor_topology(call.label)

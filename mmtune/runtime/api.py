@@ -44,19 +44,16 @@ def matmul(
     fields = transpose_a, transpose_b, activation, dtype, memory_config, compute_kernel_config, core_grid
     options = tuple.__new__(Options, fields)  # a third of the constructor's time
     where = None if placements is out_placement is None else _where(placements, out_placement)
-    if out is device is None and (result := warm.run(input, other, bias, options, where)) is not None:
+    if out is device is weight_dtype is None and (result := warm.run(input, other, bias, options, where)) is not None:
         return result
-    if (
-        is_torch(input)
-        and is_torch(other)
-        and sys.modules["torch"].is_grad_enabled()
-        and any(is_torch(t) and t.requires_grad for t in (input, other, bias))
-    ):
-        if out is not None:
-            raise RuntimeError("matmul(): functions with out=... arguments don't support automatic differentiation")
-        from mmtune.runtime.autograd import differentiable
+    if is_torch(input) and is_torch(other):
+        input, other, bias = map(operands.autocast, (input, other, bias))
+        if _needs_gradient(input, other, bias):
+            if out is not None:
+                raise RuntimeError("matmul(): functions with out=... arguments don't support automatic differentiation")
+            from mmtune.runtime.autograd import differentiable
 
-        return differentiable(input, other, bias, options, device, weight_dtype)
+            return differentiable(input, other, bias, options, device, weight_dtype)
     return run(
         input,
         other,
@@ -81,11 +78,9 @@ def explain(input: Any, other: Any, **keywords: Any) -> Decision:
     """What `matmul` would run with these arguments, and why. Nothing is run or uploaded."""
     call, device = call_for(input, other, **keywords)
     program, described = call.program, call.described
-    as_given = all(
-        each is None or (each.placement and not each.row_major and len(each.shape) > 1) for each in described[:2]
-    )
-    bias = keywords.get("bias")
-    if program and program.in_place and as_given and len(program.plan.decision.steps) == 1 and not is_torch(bias):
+    as_given = not any(each and each.on_host for each in described) and call.shortcut()
+    if program and program.in_place and as_given and len(program.plan.decision.steps) == 1:
+        bias = keywords.get("bias")
         # The pick that is remembered for these very tensors, which follows the free L1.
         return local.pick_for(input, other, bias, program.local, may_time=False).decision
     return call.decision(device)
@@ -110,25 +105,29 @@ def place(weight: Any, *, like: Any, **keywords: Any) -> Any:
     call, device = call_for(like, weight, **keywords)
     if call.program is None:
         raise InputError("an empty weight has nothing to place")
-    call.on_device(2, keywords.get("bias"), device, keep=True)
-    return call.on_device(1, weight, device, keep=True)
+    # Detached, since a weight whose gradient is being recorded is not kept.
+    bias: Any = keywords.get("bias")
+    weight, bias = (t.detach() if is_torch(t) else t for t in (weight, bias))
+    call.on_device(2, bias, device, keep=True)
+    return call.placed_weight(weight, device)
 
 
-def redistribute(tensor: Any, placement: Any) -> Any:
-    """The same logical mesh tensor, placed another way."""
+def redistribute(tensor: Any, placement: Any, *, source: Any = None) -> Any:
+    """The same logical mesh tensor, placed another way. `source` says how it lies now, if its label is false."""
     device = operands.device_of((tensor,), None)
-    now, on = operands.describe(tensor, device), mesh.mesh_of(device)
+    now, on = operands.describe(tensor, device, source), mesh.mesh_of(device)
     target = placing.parsed(placement, len(now.shape), on.shape)
-    if now.placement is None or len(now.shape) < 2 or placing.local_shape(now.shape, target, on.shape) is None:
+    if now.on_host or len(now.shape) < 2 or placing.local_shape(now.shape, target, on.shape) is None:
         raise InputError("redistribute takes a device matrix whose sizes divide evenly as asked; shard another dim")
     if target == now.placement:
-        return tensor
-    if not on.fabric and any(now.placement):
+        out = tensor if source is None else ttnn.clone(mesh.in_dram(tensor))
+    elif not on.fabric and any(now.placement or ()):
         raise InputError(plan.NO_FABRIC)
-    out = mesh.moved(
-        tensor, plan.redistribution(on, plan.Operand(now.shape, now.dtype, now.memory, now.placement), target)[0]
-    )
-    out.update_tensor_topology(mesh.topology(target, len(now.shape), on.shape))
+    else:
+        operand = plan.Operand(now.shape, now.dtype, now.memory, now.placement)
+        out = mesh.moved(tensor, plan.redistribution(on, operand, target)[0])
+    if out is not tensor:
+        out.update_tensor_topology(mesh.topology(target, len(now.shape), on.shape))
     return out
 
 
@@ -151,6 +150,13 @@ def call_for(
 ) -> tuple[Call, Any]:
     """The worked-out call for `matmul`'s arguments, and its device."""
     return _call(a, b, bias, _into(out, Options(**options)), device, placements, out_placement, weight_dtype)
+
+
+def _needs_gradient(*tensors: Any) -> bool:
+    torch, tensors = sys.modules["torch"], tuple(filter(is_torch, tensors))
+    if any(torch.autograd.forward_ad.unpack_dual(t).tangent is not None for t in tensors):
+        raise NotImplementedError("forward-mode differentiation is not supported; use backward()")
+    return torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
 
 
 def _where(placements: Any, out_placement: Any) -> str | None:
@@ -200,8 +206,6 @@ def run(
     keep: bool = True,
 ) -> Any:
     """`matmul` without autograd. With `keep` false, no host operand is cached."""
-    a, b = _distributed(a, (a, b), device), _distributed(b, (a, b), device)
-    bias = None if bias is None else _distributed(bias, (a, b), device)
     if out_placement is None and isinstance(out, ttnn.Tensor) and out.device() is not None:
         out_placement = operands.describe(out, out.device()).placement
     call, device = _call(a, b, bias, _into(out, options), device, placements, out_placement, weight_dtype)
@@ -223,13 +227,6 @@ def run(
         ttnn.copy(result if out.layout == result.layout else ttnn.to_layout(result, out.layout), out)
     out.update_tensor_topology(call.label)
     return out
-
-
-def _distributed(tensor: Any, others: tuple[Any, ...], device: Any) -> Any:
-    """A host tensor that is already cut into shards keeps them."""
-    if type(tensor) is not ttnn.Tensor or tensor.device() is not None or len(ttnn.get_device_tensors(tensor)) == 1:
-        return tensor
-    return weights.cached(tensor, None, operands.device_of(others, device))
 
 
 def _check_out(out: Any, call: Call, as_ttnn: bool, a: Any) -> None:

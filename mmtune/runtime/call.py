@@ -39,8 +39,10 @@ class Call:
         self.dropped = [dim for dim, vector in ((-2, a), (-1, b)) if len(vector.shape) == 1]
         first, self.turn_a = _operand(a, options.transpose_a and -2 not in self.dropped)
         second, self.turn_b = _operand(b, options.transpose_b or -1 in self.dropped)
-        if weight_dtype is not None and b.placement is None:
+        if weight_dtype is not None:
             second = second._replace(dtype=dtype_named(getattr(weight_dtype, "name", str(weight_dtype))))
+            if b.placement is not None and second.dtype != b.dtype:
+                raise InputError(f"weight_dtype= can't change a {b.dtype} weight that is placed; use ttnn.typecast")
         self.options = options._replace(
             transpose_a=first.transposed,
             transpose_b=second.transposed,
@@ -104,18 +106,19 @@ class Call:
         described = self.described[index]
         if described is None:
             return None
-        if described.placement is None:
-            form = self.forms[index]
-            assert form is not None
-            return (weights.cached if keep else weights.upload)(tensor, form, device)
+        if described.on_host:
+            form = None if described.placement else self.forms[index]  # one that is cut into shards keeps them
+            tensor = (weights.cached if keep else weights.upload)(tensor, form, device)
+            if form is not None:
+                return tensor
         if described.row_major:
             tensor = ttnn.to_layout(mesh.in_dram(tensor), ttnn.TILE_LAYOUT)
         return mesh.reshaped(tensor, (1, described.local_shape[-1])) if self._becomes_row(index, described) else tensor
 
     def _becomes_row(self, index: int, described: Description) -> bool:
-        """On one chip a bias is always fused, and may then be a vector."""
-        rank = len(described.shape)
-        return rank == 1 if index < 2 else rank > 2 or (rank == 1 and self.mesh_shape != (1, 1))
+        """A bias that goes straight into the matmul may stay a vector."""
+        rank, direct = len(described.shape), self.mesh_shape == (1, 1) and self.program and self.program.in_place
+        return rank == 1 if index < 2 else rank > 2 or (rank == 1 and not direct)
 
     def shortcut(self) -> Callable[[Any, Any, Any], Any] | None:
         """What is left of `run`, but for the label, if device operands and the result need no converting."""
@@ -125,7 +128,20 @@ class Call:
             return None
         if not program.in_place:
             return program if self.options.memory_config is None else None
-        return program if any(program.plan.moves.values()) or program.plan.reduces else program.product
+        return program if any(program.plan.moves.values()) else program.product
+
+    def placed_weight(self, weight: Any, device: Any) -> Any:
+        """B on the device as a plain `matmul` takes it: [K, N], or still a vector."""
+        tensor, form = self.on_device(1, weight, device, keep=True), self.forms[1]
+        assert form is not None
+        where = self.described[1].placement or form.placement
+        if -1 in self.dropped:
+            tensor = mesh.reshaped(tensor, (tensor.shape[-1],))
+        elif self.request.b.transposed:
+            tensor = ttnn.transpose(mesh.in_dram(tensor), -2, -1)
+            where = tuple(-3 - dim if dim and dim >= -2 else dim for dim in where)
+        tensor.update_tensor_topology(mesh.topology(where, len(tensor.shape), self.mesh_shape))
+        return tensor
 
     def run(self, a: Any, b: Any, bias: Any, device: Any, keep: bool = True) -> Any:
         memory_config = self.options.memory_config
@@ -133,7 +149,7 @@ class Call:
             out = self._empty_sum(bias, device)
         else:
             # Of two host operands the left one is the activation, which is not worth keeping.
-            a = self.on_device(0, a, device, keep and self.described[1].placement is not None)
+            a = self.on_device(0, a, device, keep and not self.described[1].on_host)
             out = self.program(a, self.on_device(1, b, device, keep), self.on_device(2, bias, device, keep))
             if self.dropped:
                 out = mesh.reshaped(out, self.local_shape)
@@ -167,7 +183,7 @@ class Call:
             return torch.zeros(self.shape, dtype=dtype)
         parts = ttnn.get_device_tensors(out)
         whole = placement.joined(lambda chip: ttnn.to_torch(parts[chip]), self.placement, self.mesh_shape)
-        return whole.reshape(self.shape).as_subclass(torch.Tensor).to(dtype)
+        return whole.reshape(self.shape).as_subclass(torch.Tensor).to(dtype, copy=True)  # autograd needs no view
 
 
 def _operand(described: Description, transposed: bool) -> tuple[Operand, bool]:

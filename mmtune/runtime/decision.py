@@ -49,8 +49,9 @@ class Decision:
 
     @property
     def code(self) -> str:
-        """ttnn code to paste."""
-        return ops.get(self.tuned_op).code(self.problem, self.chip, self.config)
+        """ttnn code to paste. Of a plan with several steps, it is the product's alone, and says so."""
+        note = f"# One step of: {'; '.join(step.name for step in self.steps)}\n" if len(self.steps) > 1 else ""
+        return note + ops.get(self.tuned_op).code(self.problem, self.chip, self.config)
 
     def to_json(self) -> dict[str, Any]:
         return {

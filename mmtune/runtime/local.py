@@ -181,9 +181,9 @@ def _is_tuned(a: Any, b: Any) -> bool:
 
 def problem_fields(options: Options) -> dict[str, Any]:
     """The fields of a problem that the keywords decide."""
-    for name, kind in (("dtype", ttnn.DataType), ("memory_config", ttnn.MemoryConfig)):
+    for name, kind in (("dtype", ttnn.DataType), ("memory_config", ttnn.MemoryConfig), ("activation", str)):
         if not isinstance(value := getattr(options, name), kind | None):
-            raise TypeError(f"{name}= must be a ttnn.{kind.__name__}, not {value!r}")
+            raise TypeError(f"{name}= must be a {'name' if kind is str else f'ttnn.{kind.__name__}'}, not {value!r}")
     fields = {
         "out_dtype": options.dtype.name if options.dtype else "",
         "out_mem": DRAM if options.memory_config is None else str(Memory.from_ttnn(options.memory_config)),

@@ -105,7 +105,7 @@ def _lowered(tensor: Any, side: Side) -> Any:
 
 
 def finished(out: Any, bias: Any, activation: str | None) -> Any:
-    out = out if bias is None else ttnn.add(out, bias)
+    out = out if bias is None else ttnn.add(out, in_dram(bias))
     return ttnn.unary_chain(out, [launch.activation(activation)]) if activation else out
 
 
@@ -116,13 +116,13 @@ class Program:
         self.plan, self.options, self.shape = plan, options, shapes[2]
         p, route = plan.decision.problem, plan.route
         self.is_lowered = route.swapped or (route.a.shape, route.b.shape) != shapes[:2]
-        self.in_place = not (plan.moves["out"] or plan.fused or self.is_lowered)
-        self._moves, self._reduces = [plan.moves[name] for name in ("a", "b", "bias", "out")], plan.reduces
+        self.in_place = not (plan.moves["out"] or plan.fused or plan.finishes_late or self.is_lowered)
+        self._moves = [plan.moves[name] for name in ("a", "b", "bias", "out")]
         self._pick: local.Pick | None = None
         self.local = options._replace(
             transpose_a=not options.transpose_b if route.swapped else options.transpose_a,
             transpose_b=not options.transpose_a if route.swapped else options.transpose_b,
-            activation=None if plan.reduces else options.activation,
+            activation=None if plan.finishes_late else options.activation,
             dtype=getattr(ttnn.DataType, p.out_dtype),
             memory_config=options.memory_config if self.in_place else None,
         )
@@ -138,9 +138,9 @@ class Program:
             a, b = moved(a, for_a) if for_a else a, moved(b, for_b) if for_b else b
             bias = moved(bias, for_bias) if for_bias else bias
             multiply = self._lowered_product if self.is_lowered else self.product
-            out = multiply(a, b, None if self._reduces else bias)
+            out = multiply(a, b, None if self.plan.finishes_late else bias)
             out = moved(out, for_out) if for_out else out
-        if self._reduces:
+        if self.plan.finishes_late:
             out = finished(out, bias, self.options.activation)
             out = out if out.dtype == self.options.dtype else ttnn.typecast(out, self.options.dtype)
         return out

@@ -29,8 +29,9 @@ class Description:
     dtype: str
     memory: str = DRAM
     placement: Placement | None = None
-    """None on the host."""
+    """None if it is whole on the host, and may be placed in any way."""
     row_major: bool = False
+    on_host: bool = True
     is_ttnn: bool = True
 
 
@@ -41,8 +42,18 @@ def is_torch(value: Any) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
+def autocast(tensor: Any) -> Any:
+    """As `torch.autocast` would hand it to a product."""
+    torch = sys.modules["torch"]
+    eligible = is_torch(tensor) and tensor.is_cpu and tensor.is_floating_point() and tensor.dtype != torch.float64
+    return tensor.to(torch.get_autocast_dtype("cpu")) if eligible and torch.is_autocast_enabled("cpu") else tensor
+
+
 def device_of(tensors: tuple[Any, ...], given: Any) -> Any:
-    devices = [device for t in tensors if isinstance(t, ttnn.Tensor) and (device := t.device()) is not None]
+    tensors = tuple(t for t in tensors if isinstance(t, ttnn.Tensor))
+    if not all(t.is_allocated() for t in tensors):
+        raise RuntimeError("an operand has been deallocated; keep it until its last use")
+    devices = [device for t in tensors if (device := t.device()) is not None]
     devices += [given] * (given is not None)
     if not devices:
         if (default := ttnn.GetDefaultDevice()) is None:
@@ -94,7 +105,8 @@ def _of_ttnn(tensor: Any, mesh_shape: Shape, override: Any) -> Description:
     shape, dtype = tuple(tensor.shape), tensor.dtype.name
     if dtype not in TILE_BYTES:
         raise TypeError(f"the device multiplies floating-point tensors, not {dtype}; convert with ttnn.typecast")
-    if tensor.device() is None:
+    on_host = tensor.device() is None
+    if on_host and len(ttnn.get_device_tensors(tensor)) == 1:
         return Description(shape, shape, dtype)
     if override is not None:
         where = placement.parsed(override, len(shape), mesh_shape)
@@ -105,6 +117,10 @@ def _of_ttnn(tensor: Any, mesh_shape: Shape, override: Any) -> Description:
             where = placement.parsed(label, len(shape), mesh_shape)
         except InputError as error:
             raise LabelError(f"an operand's label can't be true ({error}); {HOW_TO_OVERRIDE}") from None
+    if on_host and not any(where):
+        return Description(shape, shape, dtype)
     row_major = tensor.layout == ttnn.ROW_MAJOR_LAYOUT
-    memory = DRAM if row_major else str(Memory.from_ttnn(tensor.memory_config()))
-    return Description(shape, placement.logical_shape(shape, where, mesh_shape), dtype, memory, where, row_major)
+    memory = DRAM if row_major or on_host else str(Memory.from_ttnn(tensor.memory_config()))
+    return Description(
+        shape, placement.logical_shape(shape, where, mesh_shape), dtype, memory, where, row_major, on_host
+    )

@@ -72,11 +72,9 @@ class Plan:
     route: Route
     decision: Decision
     """Of the local matmul, with the steps and the time of the whole plan."""
+    finishes_late: bool
+    """The bias and the activation are steps of their own: after a sum over chips, or with a B too batched to fuse."""
     fused: Decision | None = None
-
-    @property
-    def reduces(self) -> bool:
-        return PARTIAL in self.roles
 
 
 def plans(request: Request) -> list[Plan]:
@@ -108,7 +106,7 @@ def _operand_placements(request: Request, roles: Placement) -> Iterator[Placemen
 
 
 def _with_roles(request: Request, roles: Placement, out: Placement) -> Iterator[Plan]:
-    mesh, shape, fields, reduces = request.mesh, request.shape, dict(request.fields), PARTIAL in roles
+    mesh, shape, fields = request.mesh, request.shape, dict(request.fields)
     a_at, b_at = _operand_placements(request, roles)
     a, b = (
         placing.local_shape(request.a.shape, a_at, mesh.shape),
@@ -116,10 +114,11 @@ def _with_roles(request: Request, roles: Placement, out: Placement) -> Iterator[
     )
     if a is None or b is None or placing.local_shape(shape, out, mesh.shape) is None:
         return
+    late = PARTIAL in roles or (request.bias is not None and math.prod(b[:-2]) > 1)
     out_dtype = fields.get("out_dtype") or request.a.dtype
     # Partial sums are never rounded to a block format.
-    sum_dtype = "BFLOAT16" if reduces and out_dtype.endswith("_B") else out_dtype
-    bias_at = tuple(dim if dim == -1 else None for dim in (out if reduces else roles))
+    sum_dtype = "BFLOAT16" if late and out_dtype.endswith("_B") else out_dtype
+    bias_at = tuple(dim if dim == -1 else None for dim in (out if late else roles))
     wanted = {"a": (request.a, a_at), "b": (request.b, b_at), "bias": (request.bias, bias_at)}
     wanted["out"] = (Operand(shape, sum_dtype, placement=roles), out)
     needed = {
@@ -138,16 +137,16 @@ def _with_roles(request: Request, roles: Placement, out: Placement) -> Iterator[
 
     local_out = placing.local_shape(shape, out, mesh.shape) or ()
     after = [request.bias and "add the bias", fields.get("activation"), sum_dtype != out_dtype and "typecast"]
-    steps["out"] += [_copy(mesh.chip, str(name), local_out, sum_dtype) for name in after if name and reduces]
-    fields |= {"out_dtype": sum_dtype, "bias": request.bias.dtype if request.bias and not reduces else ""}
-    fields |= {"activation": ""} if reduces else {}
+    steps["out"] += [_copy(mesh.chip, str(name), local_out, sum_dtype) for name in after if name and late]
+    fields |= {"out_dtype": sum_dtype, "bias": request.bias.dtype if request.bias and not late else ""}
+    fields |= {"activation": ""} if late else {}
     may_swap = request.a.dtype == request.b.dtype and not request.bias  # fidelity treats the two operands differently
     for route in routes(a, b, request.a.transposed, may_swap):
         reshaped = route.swapped or (route.a.shape, route.b.shape) != (a, b)
         memories = {
             "a_mem": DRAM if moves["a"] or route.a.shape != a else request.a.memory,
             "b_mem": DRAM if moves["b"] or route.b.shape != b else request.b.memory,
-            "out_mem": DRAM if moves["out"] or reshaped else fields.get("out_mem", DRAM),
+            "out_mem": DRAM if moves["out"] or reshaped or late else fields.get("out_mem", DRAM),
         }
         decision = _local(request, route, fields | memories)
         before = [
@@ -170,7 +169,7 @@ def _with_roles(request: Request, roles: Placement, out: Placement) -> Iterator[
                     for n, at, turned, letters in named
                 },
             )
-        plan = Plan(roles, a_at, b_at, bias_at, out, moves, route, _with_steps(decision, every))
+        plan = Plan(roles, a_at, b_at, bias_at, out, moves, route, _with_steps(decision, every), late)
         yield plan
         yield from _fused(request, plan)
 

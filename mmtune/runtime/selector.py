@@ -1,6 +1,7 @@
 """Choose a config: enumerate, filter, estimate, rank, and prefer a measurement."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,9 @@ def decide(
     if not len(candidates):
         candidates = allowed(op, problem, chip, op.candidates(problem, chip), exclude)
     if not len(candidates):
+        roomy = replace(chip, l1_bytes=2**30)
+        if not len(allowed(op, problem, roomy, op.candidates(problem, roomy), exclude)):
+            raise NoConfigError(f"no config for {problem} is valid; try interleaved DRAM tensors and the whole grid")
         raise NoConfigError(f"no config for {problem} is valid with {chip.l1_bytes:,} bytes of L1 free; free some L1")
     ranking = ranker.rank(op, artifact, problem, chip, candidates, whole=False)
     leaders = [(op.decode(ranking.candidates.row(i)), i) for i in range(min(RUNNERS_UP + 1, len(ranking.time_ns)))]

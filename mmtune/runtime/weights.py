@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections import OrderedDict
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import ttnn
@@ -56,9 +57,9 @@ def upload(host: Any, form: Form | None, device: Any) -> Any:
             "the model once, under torch.no_grad()"
         )
     if form is None:
-        return ttnn.to_device(host, device)
-    values = ttnn.to_torch(host) if isinstance(host, ttnn.Tensor) else host.detach().resolve_neg()
-    values = (values.mT if form.transposed else values).reshape(form.shape).contiguous()
+        return ttnn.to_device(host, device, ttnn.DRAM_MEMORY_CONFIG)
+    values = ttnn.to_torch(ttnn.get_device_tensors(host)[0]) if isinstance(host, ttnn.Tensor) else host.detach()
+    values = (values.mT if form.transposed else values).resolve_neg().reshape(form.shape).contiguous()
     tensor = ttnn.from_torch(
         values if str(values.dtype) == "torch.bfloat16" else values.float(),
         dtype=getattr(ttnn.DataType, form.dtype),
@@ -79,6 +80,8 @@ def cached(host: Any, form: Form | None, device: Any) -> Any:
     with _lock:
         entries: OrderedDict[Any, _Entry] = resources.kept(device, "weights", OrderedDict)
         entry = entries.get(key)
+        if entry is not None and not entry.tensor.is_allocated():  # the caller freed what `place` returned
+            entry = None
         if entry is not None and entry.stamp != _stamp(host, entry.indices):
             if entry.pinned:  # a trace reads that address, so the new values go to the same place
                 ttnn.copy(upload(host, form, device), entry.tensor)
@@ -87,9 +90,12 @@ def cached(host: Any, form: Form | None, device: Any) -> Any:
                 del entries[key]
                 entry = None
         if entry is None:
+            if not is_ttnn:
+                _watch_optimisers()
+                _drop_older_views(entries, host)
             _make_room(entries, device, _bytes_on_a_chip(host, form, device))
             tensor, indices = upload(host, form, device), _sample_indices(host)
-            owner = host if is_ttnn else weakref.finalize(host.untyped_storage(), _forget, key[0], True)
+            owner = host if is_ttnn else weakref.finalize(host.untyped_storage(), _forget, {key[0]}, True)
             entry = entries[key] = _Entry(tensor, owner, indices, _stamp(host, indices))
         entries.move_to_end(key)
         entry.pinned = entry.pinned or capture.is_active(device)
@@ -100,18 +106,39 @@ def invalidate(weight: Any = None, *, keep_pinned: bool = False) -> None:
     """Forget a cached host weight, or all of them, on every device."""
     if weight is not None and not isinstance(weight, ttnn.Tensor) and not hasattr(weight, "untyped_storage"):
         raise TypeError(f"expected a torch or ttnn tensor, not {type(weight).__name__}")
-    _forget(None if weight is None else _identity(weight), keep_pinned)
+    _forget(None if weight is None else {_identity(weight)}, keep_pinned)
 
 
-def _forget(identity: Any, keep_pinned: bool) -> None:
+def _forget(identities: set[Any] | None, keep_pinned: bool) -> None:
     with _lock:
         for entries in resources.everywhere("weights"):
             for key, entry in list(entries.items()):
-                if identity not in (None, key[0]) or entries.pop(key, None) is None:
+                if (identities is not None and key[0] not in identities) or entries.pop(key, None) is None:
                     continue
                 if keep_pinned and entry.pinned:
                     dead = isinstance(entry.owner, weakref.finalize) and not entry.owner.alive
+                    entry.stamp = None
                     entries[(object(),) if dead else key] = entry  # a dead tensor's address may be reused
+
+
+@cache
+def _watch_optimisers() -> None:
+    """A fused step leaves the version counter alone, and may change only rows that the sample misses."""
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    def stepped(optimiser: Any, *_: Any) -> None:
+        trained = (p for group in optimiser.param_groups for p in group["params"] if p.grad is not None)
+        _forget({_identity(p) for p in trained if p.is_cpu and not p.is_sparse}, keep_pinned=True)
+
+    register_optimizer_step_post_hook(stepped)
+
+
+def _drop_older_views(entries: "OrderedDict[Any, _Entry]", host: Any) -> None:
+    """Such as earlier slices of a KV cache, which was written to since."""
+    identity, version = _identity(host), 0 if host.is_inference() else host._version
+    for key, entry in list(entries.items()):
+        if key[0] == identity and not entry.pinned and (entry.stamp[0] or 0) < version:
+            entries.pop(key, None)
 
 
 def _identity(host: Any) -> tuple[str, int]:
@@ -159,6 +186,8 @@ def _make_room(entries: "OrderedDict[Any, _Entry]", device: Any, needed_bytes: i
         )
     except ValueError:
         raise InputError("MMTUNE_WEIGHT_CACHE_MB is not a number; give the megabytes for each chip") from None
+    for key in [key for key, entry in list(entries.items()) if not entry.tensor.is_allocated()]:
+        entries.pop(key, None)
     sizes = {
         key: entry.tensor.buffer_num_pages() * entry.tensor.buffer_page_size() for key, entry in list(entries.items())
     }
