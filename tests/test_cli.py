@@ -37,6 +37,11 @@ def assert_one_line(result, cause):
         (BLOCK + 'N = 64\na_dtype = "int8"', "unknown dtype 'int8'"),
         (BLOCK + 'N = 64\ntranspose_b = "no"', "transpose_b is 'no'"),
         (BLOCK, "N is missing"),
+        ("[problems]\nM = 1", "as in [[problems]]"),
+        ("[[problems]]\nshapes = [32, 64, 64]", "as in shapes = [["),
+        (BLOCK + "N = 64\ncore_grid = [8, 4]", '"8x4"'),
+        (BLOCK + 'N = 64\nbias = "true"', "bias is 'true'"),
+        (BLOCK + 'N = 64\ndtype = "bf16"', "a_dtype, b_dtype"),
         ('[[problems]]\nmodel = "lama-3.1-8b"', "did you mean 'llama-3.1-8b'?"),
         ("format = 2\n" + BLOCK, "upgrade mmtune"),
         ("", "no problems"),
@@ -65,6 +70,15 @@ def test_a_bad_spec(cli, tmp_path, text, cause):
             "is for blackhole, not wormhole",
         ),
         ("explain 32 32 32 --board n150 --artifact ROOT/LICENSE", "no artifact"),
+        ("explain 32 32 32 --bord n150", "did you mean '--board'?"),
+        ("explain 32 32 32", "no --board"),
+        ("explain 32 32 32 --board cpu", "does not run on cpu"),
+        ("explain 32 32 32 --board n150 --set bias", "has no value"),
+        ("explain 32 32 32 --board n150 --a-on K", "on a mesh"),
+        ("explain 32 32 32 --board n300 --ring", "drop --ring"),
+        ("train TMP", "see `mmtune train --help`"),
+        ("import ROOT/sweeps/published --out TMP/data", "is a folder"),
+        ("advise ROOT/sweeps/published/matmul.csv", "give a Tracy"),
         ("train TMP --out TMP/model", "no measurements"),
         ("train ROOT/sweeps/published/matmul.csv --out TMP/model", "mmtune import"),
         ("import ROOT/LICENSE --out TMP/data", "no header"),
@@ -85,6 +99,24 @@ def test_a_bad_command(cli, tmp_path, command, cause):
 def test_a_real_timer_is_refused_without_a_card(cli, tmp_path, monkeypatch, variable, timer):
     monkeypatch.setenv(variable, "anything")
     assert_one_line(cli("sweep", SMOKE, "--board", "p150", "--timer", timer, "--out", tmp_path), "made-up times")
+
+
+def test_a_file_of_the_users_is_never_taken_for_an_output(cli, tmp_path, monkeypatch):
+    (mine := tmp_path / "mine.toml").write_text(BLOCK)
+    assert_one_line(cli("advise", tmp_path / "report.csv", "--spec", mine), "would overwrite")
+    for path, cause in ((mine, "would be lost"), (tmp_path, "name a file")):
+        monkeypatch.setenv("MMTUNE_RECORD", str(path))
+        monkeypatch.setattr("os.execvpe", lambda *_: pytest.fail("the program was started"))
+        assert_one_line(cli("run", "--", sys.executable, "-V"), cause)
+    assert mine.read_text() == BLOCK
+
+
+def test_doctor_reports_on_the_artifacts_in_use(cli, monkeypatch):
+    names = ("matmul-wormhole_b0", "collective-blackhole")
+    monkeypatch.setenv("MMTUNE_ARTIFACT", ":".join(str(ROOT / f"artifacts/{name}.mmtune") for name in names))
+    code, out, _ = cli("doctor", "--json")
+    reported = [key for key in json.loads(out) if key.endswith("artifact")]
+    assert (code, reported) == (0, ["wormhole_b0 artifact", "collective blackhole artifact"])
 
 
 def test_spellings(cli):

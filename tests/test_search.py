@@ -161,6 +161,18 @@ def test_verify_prints_a_table_writes_json_and_fails_the_gate(cli, published, tm
     assert (written["times"], written["problems"][0]["passed"]) == ("replayed", False)
 
 
+@pytest.mark.parametrize(("noise", "warned"), [(0.02, False), (0.3, True)])
+def test_a_sweep_says_when_its_winner_is_noisy(cli, published, tmp_path, noise, warned):
+    from mmtune.runtime import record
+
+    (tmp_path / "spec.toml").write_text(record.spec_text("matmul", {with_configs(published, 100)["problem"][0]: 1}))
+    code, _, error = cli(
+        *("sweep", tmp_path / "spec.toml", "--board", "galaxy", "--timer", "replay", "--replay", published),
+        *("--noise", noise, "--effort", "quick", "--out", tmp_path / "data"),
+    )
+    assert (code, "samples spread" in error) == (0, warned)
+
+
 def test_the_card_suite_has_every_kind():
     assert set().union(*map(kinds_of, spec.load(ROOT / "sweeps/verify.toml").problems)) == set(KINDS)
 

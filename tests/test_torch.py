@@ -129,6 +129,8 @@ def test_out_dtypes_and_errors(ttnn, device, shadow):
         (RuntimeError, "deallocated", lambda: mmtune.matmul(freed, b, device=device)),
         (RuntimeError, "deallocated", lambda: mmtune.einsum("ij->ji", freed)),
         (TypeError, "must be a name", lambda: mmtune.matmul(x, b, activation=ttnn.UnaryOpType.RELU)),
+        (TypeError, "core_grid= must", lambda: mmtune.matmul(x, b, core_grid="8 by 4")),
+        (TypeError, "KernelConfig", lambda: mmtune.matmul(x, b, compute_kernel_config=ttnn.MathFidelity.LoFi)),
         (ValueError, "typecast", lambda: mmtune.linear(a, x, weight_dtype=ttnn.bfloat8_b)),
         (ValueError, "no bias=", lambda: mmtune.scaled_matmul(x, b, 1, 1, 1, dtype="bfp8", bias=b[0])),
         (ValueError, "SetDefaultDevice", lambda: mmtune.matmul(a, b)),
@@ -141,7 +143,7 @@ def test_out_dtypes_and_errors(ttnn, device, shadow):
 def test_a_bias_goes_with_a_batched_b_under_any_keywords(ttnn, device, shadow, where):
     a, b, bias = torch.randn(3, 64, 64), torch.randn(3, 64, 64), torch.randn(64)
     x, w, row = put(ttnn, device, a, "tiled"), put(ttnn, device, b, where), put(ttnn, device, bias, where)
-    for keywords in [{"core_grid": (4, 4)}, {"memory_config": ttnn.L1_MEMORY_CONFIG}, {"dtype": ttnn.bfloat8_b}] * 2:
+    for keywords in [{"core_grid": "4x4"}, {"memory_config": ttnn.L1_MEMORY_CONFIG}, {"dtype": ttnn.bfloat8_b}] * 2:
         out = mmtune.matmul(x, w, bias=row, transpose_b=True, activation="relu", **keywords)
         torch.testing.assert_close(read(shadow, out), (a @ b.mT + bias).relu(), atol=1e-4, rtol=1e-4)
         assert out.memory_config() == keywords.get("memory_config", ttnn.DRAM_MEMORY_CONFIG)

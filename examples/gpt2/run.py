@@ -20,6 +20,7 @@ from mmtune.errors import InputError
 from mmtune.ops.chip import board_named, chip_of, stand_in
 from mmtune.ops.device import open_board
 from mmtune.runtime import selector, timers
+from mmtune.sweep.supervisor import has_card
 
 PROMPT = "The Eiffel Tower is a wrought-iron lattice tower on the Champ de Mars in Paris,"
 PATHS = ("ttnn", "mmtune")
@@ -175,6 +176,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--only", choices=PATHS, help="run one path, which halves the wait on the simulator")
     parser.add_argument("--timer", choices=("trace", "wall"), default="trace", help="how to measure on a card")
     options = parser.parse_args(arguments)
+    if not (options.mock or stand_in() or has_card()):
+        parser.error("there is no card in /dev/tenstorrent; add --mock to run on a mock board")
 
     from transformers import AutoModelForCausalLM, AutoTokenizer
 

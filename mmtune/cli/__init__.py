@@ -5,6 +5,7 @@ import warnings
 
 import typer
 
+from mmtune import __version__
 from mmtune.cli import advise, boards, explain, learn, sweep, upkeep
 from mmtune.cli.common import say
 from mmtune.errors import CardLostError, FallbackError, InputError, NoConfigError
@@ -15,6 +16,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 _NEGATIVE_NUMBERS = {"ignore_unknown_options": True}
 app.command(context_settings=_NEGATIVE_NUMBERS)(explain.explain)
@@ -39,6 +41,9 @@ for _wrapper in (boards.mock, advise.run):
 def main() -> None:
     warnings.showwarning = lambda message, *_, **__: say(str(message))
     arguments = sys.argv[1:]
+    if arguments == ["--version"]:
+        print(f"mmtune {__version__}")
+        sys.exit(0)
     if arguments[:1] == ["sweep"] and "--ray" in arguments:  # typer has no options whose value may be left out
         after = arguments.index("--ray") + 1
         if after == len(arguments) or arguments[after].startswith("-") or arguments[after].endswith(".toml"):
@@ -60,7 +65,8 @@ def main() -> None:
         if len(sys.argv) == 1:
             print(error.format_message())
             sys.exit(2)
-        _fail(f"{error.format_message().rstrip('.')}; see `mmtune COMMAND --help`", 2)
+        command = getattr(getattr(error, "ctx", None), "command_path", "mmtune")
+        _fail(f"{error.format_message().rstrip('.')}; see `{command} --help`", 2)
 
 
 def _fail(message: str, code: int) -> None:

@@ -18,6 +18,8 @@ from mmtune.ops.matmul.config import with_shards_of
 from mmtune.runtime import ranker, record, selector, settings
 from mmtune.runtime.advice import MIN_GAIN
 
+_SPEC_HEADER = "# The matmuls of a profile, most called first.\n"
+
 
 def advise(
     report: Annotated[Path, typer.Argument(help="A Tracy ops_perf_results report, plain or gzipped.")],
@@ -29,7 +31,9 @@ def advise(
     """List a profiled model's matmuls by the time to be won."""
     from mmtune.sweep import importer, sheet, tracy
 
-    calls, skipped = tracy.matmuls(sheet.read(report, tracy.LANDMARKS))
+    if spec and spec.exists() and not spec.read_bytes().startswith(_SPEC_HEADER.encode()):
+        raise InputError(f"--spec would overwrite {spec}, which `advise` did not write; name a new file")
+    calls, skipped = tracy.matmuls(sheet.read(report, tracy.LANDMARKS, "a Tracy ops_perf_results report"))
     if not calls:
         raise InputError(
             f"{report} has no matmul to advise on ({importer.describe(skipped) or 'no rows'}); check the file"
@@ -42,11 +46,11 @@ def advise(
         counts: dict[str, int] = {}
         for item in items:
             counts[to_json(item["problem"])] = counts.get(to_json(item["problem"]), 0) + item["calls"]
-        write_atomically(spec, record.spec_text("matmul", counts))
+        write_atomically(spec, record.spec_text("matmul", counts, _SPEC_HEADER))
     if as_json:
         print_json([item | {"problem": vars(item["problem"])} for item in items])
         return
-    header = ["", "problem", "calls", "ran as", "measured", "modelled", "pick", "modelled", "to be won"]
+    header = ["", "problem", "calls", "ran as", "measured", "modelled", "pick", "pick, modelled", "to be won"]
     rows = [
         [
             str(n),
@@ -61,7 +65,9 @@ def advise(
         ]
         for n, i in enumerate(items, 1)
     ]
-    print_table("Time to be won is the measured time of all calls, times the modelled gain", header, rows)
+    print_table("Matmuls by the time to be won", header, rows)
+    print("To be won: the measured time of all calls, times the pick's modelled gain over the lower of the two times")
+    print(f"before it. Blank where that gain is under {MIN_GAIN:.0%}, or where no config is known for the layout.\n")
     for number, item in enumerate(items[:top], 1):
         if item["to_win_ns"]:
             print(f"# {number}: {item['problem']}\n{item['code']}\n")
@@ -99,6 +105,7 @@ def run(command: Annotated[list[str], typer.Argument(help="A Python program and 
     require_ttnn()
     if not shutil.which(command[0]):
         raise InputError(f"can't run {command[0]!r}; give a program after `--`, such as `python model.py`")
+    record.check()
     startup = str(Path(record.__file__).with_name("startup"))
     path = os.pathsep.join(filter(None, [startup, os.environ.get("PYTHONPATH")]))
     os.execvpe(command[0], command, dict(os.environ) | {"PYTHONPATH": path})

@@ -16,7 +16,8 @@ from rich.table import Table
 from rich.text import Text
 
 T = TypeVar("T")
-Board = Annotated[str, typer.Option(help="n150, n300, t3k, galaxy, p100, p150 or p300.")]
+BOARD_NAMES = "n150, n300, t3k, galaxy, p100, p150 or p300."
+Board = Annotated[str, typer.Option(help=BOARD_NAMES)]
 Data = Annotated[list[Path], typer.Argument(help="Folders that `sweep` or `import` wrote.")]
 ArtifactFile = Annotated[Path | None, typer.Option("--artifact", help="Use this artifact, not the one that ships.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -51,9 +52,12 @@ def duration(seconds: float) -> str:
 
 def progress(items: Iterable[T], what: str, total: int) -> Iterator[T]:
     """A line with the time left, now and then. Plain lines suit a log as well as a terminal."""
-    start = last = time.monotonic()
+    first = last = time.monotonic()
     for done, item in enumerate(items, 1):
         yield item
-        if (now := time.monotonic()) - last > 5 and done < total:
-            say(f"{done:,}/{total:,} {what}, about {duration((now - start) / done * (total - done))} left")
+        now = time.monotonic()
+        first = now if done == 1 else first  # the first item pays for starting up, so it is left out of the rate
+        if now - last > 5 and done < total:
+            left = f", about {duration((now - first) / (done - 1) * (total - done))} left" if done > 1 else ""
+            say(f"{done:,}/{total:,} {what}{left}")
             last = now

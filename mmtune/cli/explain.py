@@ -8,10 +8,10 @@ import numpy as np
 import typer
 
 from mmtune import ops
-from mmtune.cli.common import ArtifactFile, AsJson, Board, microseconds, print_json, print_table
+from mmtune.cli.common import BOARD_NAMES, ArtifactFile, AsJson, microseconds, print_json, print_table
 from mmtune.errors import InputError, unknown
 from mmtune.ops import Config, Op
-from mmtune.ops.chip import MESH_SHAPES, board_named
+from mmtune.ops.chip import CPU, MESH_SHAPES, board_named
 from mmtune.ops.device import check_mesh
 from mmtune.runtime import advice, plan, plan_op, selector, settings
 from mmtune.runtime.decision import Decision
@@ -21,8 +21,9 @@ _LAYOUTS = "dram, l1, l1_height, l1_width, l1_block or dram_width."
 
 
 def explain(
-    sizes: Annotated[list[int], typer.Argument(metavar="M K N", help="The sizes.")],
-    board: Board,
+    context: typer.Context,
+    sizes: Annotated[list[str], typer.Argument(metavar="M K N", help="The sizes.")],
+    board: Annotated[str | None, typer.Option(help=f"{BOARD_NAMES} Required.")] = None,
     dtype: Annotated[
         str | None, typer.Option(help="Of A, and of the rest unless named: bf16, bfp8, bfp4 or fp32.")
     ] = None,
@@ -51,19 +52,28 @@ def explain(
     artifact: ArtifactFile = None,
 ) -> None:
     """Show the pick, the runners-up, the bottleneck, and ttnn code to paste."""
+    numbers = _numbers(sizes, [flag for parameter in context.command.params for flag in parameter.opts])
+    if board is None:
+        raise InputError("there is no --board; name one, such as --board n150")
     tuned, chip = ops.get(op), board_named(board)
+    if tuned.on_host != (chip == CPU):
+        raise InputError(f"{op} does not run on {chip.board}; use --board {'cpu' if tuned.on_host else 'n150'}")
     named = {"a_dtype": dtype, "b_dtype": b_dtype, "out_dtype": out_dtype, "a_mem": a_mem, "b_mem": b_mem}
     named |= {"out_mem": out_mem, "fidelity": fidelity}
     fields = {k: v for k, v in (named | {"batch_a": batch, "batch_b": batch_b}).items() if v is not None}
     if artifact:
         settings.artifact_for(op, chip.arch, artifact)  # a wrong one is an error here
     settings.prefer(artifact)
-    problem = tuned.concrete(_problem(tuned, sizes, fields | dict(map(_setting, more or ()))), chip)
+    problem = tuned.concrete(_problem(tuned, numbers, fields | dict(map(_setting, more or ()))), chip)
     shape = plan_op.mesh_named(mesh) if mesh else MESH_SHAPES.get(chip.board, (1, 1))
     check_mesh(chip.board, shape)
     if op == "matmul" and shape != (1, 1):
         request = plan_op.request_named(problem, plan_op.board_mesh(chip, shape, ring), a_on, b_on, out_on)
+        if ring and not any(request.mesh.rings):
+            raise InputError("only a 1x8 t3k and an 8x4 galaxy close into a ring; drop --ring")
         decision, tips = plan.plans(request)[0].decision, advice.for_mesh(request)
+    elif (a_on, b_on, out_on, ring) != ("replicate", "host", None, False):
+        raise InputError("--a-on, --b-on, --out-on and --ring are for matmul on a mesh; drop them, or use --board t3k")
     else:
         decision = selector.decide(tuned, problem, tuned.loaded(problem, chip))
         tips = advice.for_chip(problem, chip) if op == "matmul" else []
@@ -96,8 +106,20 @@ def explain(
             print(f"\n{title} (times are modelled)", *chosen, sep="\n\n")
 
 
+def _numbers(words: list[str], flags: list[str]) -> list[int]:
+    """Unknown flags arrive among the sizes, since a negative size looks like one."""
+    for word in words:
+        if word.startswith("--"):
+            raise unknown("option", word.partition("=")[0], [flag for flag in flags if flag.startswith("--")])
+        if not word.removeprefix("-").isdecimal():
+            raise InputError(f"{word!r} is not a valid integer; give each size as a whole number")
+    return list(map(int, words))
+
+
 def _setting(text: str) -> tuple[str, Any]:
-    name, _, value = text.partition("=")
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise InputError(f"--set {text} has no value; write it as in bias=true")
     return name, json.loads(value) if value in ("true", "false") else int(value) if value.isdigit() else value
 
 

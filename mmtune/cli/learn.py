@@ -31,7 +31,10 @@ def train(
     if start and op not in (None, start.op):
         raise InputError(f"{base} is an artifact for {start.op}, not {op}; start from one for {op}")
     rows = store.read(data, start.op if start else op)
-    trained = model.train(dataset.op_of(rows), rows, Recipe(seed, start), out)
+    tuned = dataset.op_of(rows)
+    if others := sorted(set(rows["op"].unique()) - {tuned.name}):
+        say(f"training {tuned.name}; the data also holds {' and '.join(others)}, which --op chooses")
+    trained = model.train(tuned, rows, Recipe(seed, start), out)
     counts = trained.provenance
     print(
         f"{out}: a {trained.op} model of {counts['measured_rows']:,} measured "

@@ -109,6 +109,8 @@ def sweep(
             if outcome.skipped or set(outcome.statuses) - {"ok"}:
                 what = f"skipped ({outcome.skipped})" if outcome.skipped else dict(outcome.statuses)
                 say(f"{outcome.problem}: {what}")
+            if outcome.spread > run.NOISY:
+                say(f"{outcome.problem}: the winner's samples spread by {outcome.spread:.0%}; `mmtune verify` it")
     kind = _KINDS.get(target.timer, "measured")
     print(
         f"{out}: {statuses.total():,} {kind} rows, {new_rows:,} new:",
@@ -153,7 +155,15 @@ def verify(
         kind = _KINDS.get(target.timer, "measured")
         for problem in progress(loaded.problems, "problems", len(loaded.problems)):
             verdicts.append(verdict := verify_pick(runner, problem))
-            rows = [[f"the {verdict.basis} pick", microseconds(verdict.time_ns), "", "", verdict.failure]]
+            rows = [
+                [
+                    f"the {verdict.basis} pick" if verdict.basis else "the pick",
+                    microseconds(verdict.time_ns),
+                    "",
+                    "",
+                    verdict.failure,
+                ]
+            ]
             for n in verdict.neighbours:
                 gap = (
                     [f"{n.time_ns / verdict.time_ns - 1:+.1%}", f"{n.noise:.1%}"]
@@ -170,6 +180,10 @@ def verify(
         f"{passed} of {len(verdicts)} picks pass, on {kind} times"
         + ": this is no proof of speed" * (kind == "modelled")
     )
+    if untimed := sum(bool(verdict.failure) for verdict in verdicts):
+        print(f"of those that fail, {untimed} could not be timed")
+    if alone := sum(v.passed and not any(n.time_ns for n in v.neighbours) for v in verdicts):
+        print(f"of those that pass, {alone} had no timed neighbour, which proves nothing")
     if json_file:
         table = [asdict(verdict) | {"passed": verdict.passed} for verdict in verdicts]
         write_atomically(json_file, json.dumps({"format": 1, "times": kind, "problems": table}, indent=1))

@@ -35,17 +35,19 @@ def doctor(board: AnyBoard = None, artifact: ArtifactFile = None, as_json: AsJso
         "board": board if on_card else f"no card; ttnn runs on a {stand_in()}" if stand_in() else "no card",
         "timers": ", ".join(timers),
     }
-    if artifact and not board:
-        arches = list(settings.artifact_at(artifact).constants)
-    else:
-        arches = [board_named(board).arch] if board else sorted({chip.arch for chip in BOARDS.values()})
+    named = [settings.artifact_at(path) for path in ([artifact] if artifact else settings.named_paths())]
     changes = {}
-    for arch in arches:
-        found = settings.artifact_for(op.name, arch, artifact)
-        changes[arch] = _changes(found, op.fingerprint()) if found else "there is none"
-        example = board or next(name for name, chip in BOARDS.items() if chip.arch == arch)
-        stale = f"STALE: {changes[arch]}; run `make retrain BOARD={example}`"
-        findings[f"{arch} artifact"] = stale if changes[arch] else _described(found)
+    for name in dict.fromkeys([*([] if artifact else [op.name]), *(each.op for each in named)]):
+        arches = {arch for each in named if each.op == name for arch in each.constants}
+        if board and not ops.get(name).on_host:
+            arches = {board_named(board).arch}
+        for arch in sorted(arches or {chip.arch for chip in BOARDS.values()}):
+            found, key = settings.artifact_for(name, arch, artifact), f"{f'{name} ' * (name != op.name)}{arch} artifact"
+            changes[key] = _changes(found, ops.get(name).fingerprint()) if found else "there is none"
+            example = board or next((each for each, chip in BOARDS.items() if chip.arch == arch), arch)
+            own = " ARTIFACT=FILE SPECS=FILE" * any(found is each for each in named)
+            stale = f"STALE: {changes[key]}; run `make retrain BOARD={example}{own}`"
+            findings[key] = stale if changes[key] else _described(found)
     if as_json:
         print_json(findings | {"stale": any(changes.values())})
     else:
@@ -57,7 +59,7 @@ def _changes(artifact: Artifact, installed: str) -> str:
         return ""
     (old, old_kernels), (new, new_kernels) = (text.rpartition("+")[::2] for text in (artifact.fingerprint, installed))
     version = f"ttnn went from {old} to {new}" if old != new else f"ttnn is still {new}"
-    kernels = "its matmul kernels have changed" if old_kernels != new_kernels else "its matmul kernels are the same"
+    kernels = f"its {artifact.op} kernels {'have changed' if old_kernels != new_kernels else 'are the same'}"
     return f"{version} and {kernels}, so {len(artifact.winners)} measured picks now count as predictions"
 
 
@@ -89,6 +91,8 @@ def retrain(
     op, problems = loaded[0].op, [problem for each in loaded for problem in each.problems]
     if any(each.op is not op for each in loaded):
         raise InputError("the specs are for different ops; retrain one op at a time")
+    if not op.on_host:
+        require_ttnn()
     target = runners.target(op, board, timer, card, reset_command, timeout)
     arch = board_named(target.board).arch
     path = artifact or settings.shipped_path(op.name, arch)
@@ -98,7 +102,6 @@ def retrain(
 
     drifted = False
     if not op.on_host:
-        require_ttnn()
         pool = spec.load(audit_spec).problems if audit_spec else problems
         pool = pool[:: max(1, len(pool) // audit_limit)]
         unstamped = replace(current, fingerprint="")  # its staleness has just been reported

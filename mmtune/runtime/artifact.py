@@ -63,7 +63,8 @@ class Artifact:
     def require(self, arch: str) -> None:
         if arch not in self.constants:
             serves = " and ".join(self.constants)
-            raise InputError(f"this {self.op} artifact is for {serves}, not {arch}; export one with --chip {arch}")
+            cure = f"use one that was trained on {arch} rows, and exported for that chip"
+            raise InputError(f"this {self.op} artifact is for {serves}, not {arch}; {cure}")
 
 
 def entry_key(chip_key: str, problem_json: str) -> str:

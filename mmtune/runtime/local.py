@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,7 +38,7 @@ class Options(NamedTuple):
         if compute is None and grid is None:
             return self
         # Both are mutable and hash by identity.
-        return (*self[:5], compute and _compute_fields(compute), grid and grid_size(grid))
+        return (*self[:5], None if compute is None else _compute_fields(compute), grid and grid_size(grid))
 
     def frozen(self) -> "Options":
         """With copies of what the caller could change later."""
@@ -159,19 +160,22 @@ _COMPUTE = (
 )
 
 
-def _compute_fields(c: Any) -> tuple[Any, ...]:
-    return (
-        c.math_fidelity,
-        c.math_approx_mode,
-        c.fp32_dest_acc_en,
-        c.packer_l1_acc,
-        c.dst_full_sync_en,
-        c.throttle_level,
-    )
+_read_compute = attrgetter(*_COMPUTE)
+
+
+def _compute_fields(config: Any) -> tuple[Any, ...]:
+    try:
+        fields: tuple[Any, ...] = _read_compute(config)
+    except AttributeError:
+        raise TypeError(f"compute_kernel_config= must be a ttnn.WormholeComputeKernelConfig, not {config!r}") from None
+    return fields
 
 
 def grid_size(grid: Any) -> tuple[int, int]:
-    x, y = (grid.x, grid.y) if hasattr(grid, "x") else grid
+    try:
+        x, y = (grid.x, grid.y) if hasattr(grid, "x") else map(int, grid.split("x") if type(grid) is str else grid)
+    except (TypeError, ValueError):
+        raise TypeError(f"core_grid= must be a ttnn.CoreGrid, (columns, rows) or like '8x4', not {grid!r}") from None
     return x, y
 
 

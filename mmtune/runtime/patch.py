@@ -10,7 +10,7 @@ import ttnn
 
 from mmtune.errors import InputError, NoConfigError
 from mmtune.ops.matmul.problem import ACTIVATIONS
-from mmtune.runtime import local, settings
+from mmtune.runtime import local, record, settings
 from mmtune.runtime.local import Options
 
 _TUNED = {
@@ -114,6 +114,7 @@ def patched(report: Callable[[str], Any] | None = lambda text: print(text, file=
     if isinstance(ttnn.matmul, _Patched):
         yield ttnn.matmul.summary
         return
+    record.check()
     summary, real = Summary(), {name: getattr(ttnn, name) for name in ("matmul", "linear")}
     for name, function in real.items():
         setattr(ttnn, name, _Patched(function, summary))

@@ -86,6 +86,10 @@ class Problem:
         if None in (operand.placement for operand in self.operands()):
             raise InputError("a plan is timed on device tensors; place a and b on a dim, or replicate them")
 
+    def __str__(self) -> str:
+        sizes = f"[{self.M}x{self.K}] on {self.a} x [{self.K}x{self.N}] on {self.b}"
+        return f"{sizes}, {self.dtype}, {self.mesh} mesh{' with a ring' * self.ring}"
+
     def operands(self) -> list[Operand]:
         shapes = {"a": (self.M, self.K), "b": (self.K, self.N)}
         return [

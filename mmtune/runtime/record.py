@@ -11,6 +11,7 @@ from typing import Any
 from mmtune.errors import InputError
 from mmtune.files import cache_folder, digest, locked, write_atomically
 from mmtune.ops.base import to_json
+from mmtune.runtime import settings
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -31,10 +32,18 @@ def spec_text(op: str, calls: dict[str, int], header: str = _HEADER) -> str:
     return f"{header}format = 1\nop = {json.dumps(op)}\n{''.join(blocks)}"
 
 
+def check() -> None:
+    """Raises InputError if MMTUNE_RECORD names something that can't be added to."""
+    if path := settings.record_path():
+        _recorded(path)
+
+
 def count(path: Path, op: str, problem: Any) -> None:
     """A new problem is written at once, so that a crash loses only counts. Ops other than matmul get a file each."""
     path = path if op == "matmul" else path.with_suffix(f".{op}.toml")
     with _lock:
+        if (path, op) not in _unsaved:
+            _recorded(path)  # a file that can't be added to is refused before anything is counted
         calls = _unsaved.setdefault((path, op), Counter())
         is_new = problem not in calls
         calls[problem] += 1
@@ -56,6 +65,8 @@ def save() -> None:
 
 
 def _recorded(path: Path) -> Counter[str]:
+    if path.is_dir():
+        raise InputError(f"MMTUNE_RECORD names the folder {path}; name a file, such as model.toml")
     text = path.read_text(errors="replace") if path.exists() else ""
     try:
         if text and not text.startswith(_HEADER):

@@ -64,15 +64,15 @@ def prefer(path: Path | None) -> None:
     _preferred[:] = [path] if path else []
 
 
+def named_paths() -> list[Path]:
+    return _preferred + [Path(name) for name in os.environ.get("MMTUNE_ARTIFACT", "").split(os.pathsep) if name]
+
+
 def artifact_for(op: str, arch: str, path: Path | None = None) -> Artifact | None:
     """The one at `path`, else one of those in MMTUNE_ARTIFACT (separated as in PATH), else the one that ships."""
     if path is not None and (found := artifact_at(path)).op != op:
         raise InputError(f"{path} is an artifact for {found.op}, not {op}; name one that was trained on {op}")
-    paths = (
-        [path]
-        if path
-        else _preferred + [Path(name) for name in os.environ.get("MMTUNE_ARTIFACT", "").split(os.pathsep) if name]
-    )
+    paths = [path] if path else named_paths()
     if named := [artifact for artifact in map(artifact_at, paths) if artifact.op == op]:
         found = next((artifact for artifact in named if arch in artifact.constants), named[0])
         found.require(arch)

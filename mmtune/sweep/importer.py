@@ -40,7 +40,7 @@ def import_files(paths: Sequence[Path], out: Path) -> list[Imported]:
 
 
 def read(path: Path) -> Imported:
-    found = sheet.read(path, (*tables.LANDMARKS, *tracy.LANDMARKS))
+    found = sheet.read(path, (*tables.LANDMARKS, *tracy.LANDMARKS), "a measurement table or a Tracy report")
     rows, skipped = _report_rows(found) if found.has(tracy.LANDMARKS[0]) else _table_rows(found)
     if not rows:
         why = f" ({describe(skipped)})" if skipped else ""

@@ -29,7 +29,7 @@ class Score:
 
 def predict(path: Path, artifact: Path | None) -> tuple[str, Counter[str]]:
     """The table as CSV with the scores added, and how many rows could not be scored for each reason."""
-    table = sheet.read(path, tables.LANDMARKS)
+    table = sheet.read(path, tables.LANDMARKS, "a measurement table (`mmtune advise` takes Tracy reports)")
     tables.require_columns(table)
     if not table.rows:
         raise InputError(f"{path} has a header and no rows; add the configs to score")

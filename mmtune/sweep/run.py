@@ -20,6 +20,8 @@ from mmtune.sweep.runners import Runner
 from mmtune.sweep.supervisor import Failure
 
 NORMAL_CONFIGS = 30
+NOISY = 0.1
+"""A winner whose samples spread by more than this may be the wrong one."""
 SECONDS_PER_CONFIG = {"model": 0.1, "replay": 0.005, "wall": 0.5, "trace": 4.0, "profiler": 4.0}
 """Guesses, for --dry-run. On a card nearly all of it is compilation."""
 
@@ -41,6 +43,8 @@ class Outcome:
     new_rows: int = 0
     skipped: str = ""
     """Why the problem could not be swept at all."""
+    spread: float = 0
+    """Of the fastest config's samples."""
 
 
 def estimate(op: Op[Any], problems: Sequence[Any], chip: Chip, timer: str, effort: Effort) -> tuple[int, float]:
@@ -136,4 +140,6 @@ def sweep(
         return list(rows[key]["samples_ns"][start : used[key]]) if rows[key]["status"] == "ok" else []
 
     Search(ranking, measure, effort.max_configs).run(effort.level, effort.seed)
-    return Outcome(problem, Counter(row["status"] for row in rows.values()), len(rows) - before)
+    statuses = Counter(row["status"] for row in rows.values())
+    _, best_spread = min(((r["time_ns"], r["spread"]) for r in rows.values() if r["status"] == "ok"), default=(0, 0))
+    return Outcome(problem, statuses, len(rows) - before, spread=best_spread)

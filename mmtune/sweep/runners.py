@@ -146,7 +146,7 @@ class Replay(Runner):
                 encoded[key] = values
                 self.outcomes.setdefault(key, []).append(row)
         if not encoded:
-            raise Failure("refused", "nothing was recorded for it")
+            raise Failure("refused", "the recording has no measured row of it")
         return chip, ranker.rank(
             op, self.artifact(chip.arch), problem, chip, Table.of_rows(op.params, encoded.values())
         )

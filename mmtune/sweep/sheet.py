@@ -79,8 +79,8 @@ class Sheet:
             raise InputError(f"{self.path} has no {missing[0]} column; add it, or export the file again in full")
 
 
-def read(path: Path, landmarks: Sequence[str]) -> Sheet:
-    """The header is the first line with one of the `landmarks` as a column."""
+def read(path: Path, landmarks: Sequence[str], kind: str) -> Sheet:
+    """The header is the first line with one of the `landmarks` as a column. `kind` names the file that is wanted."""
     lines = io.StringIO(_text(path), newline="").readlines()
     wanted = set(map(column_name, landmarks))
     csv.field_size_limit(2**26)
@@ -92,7 +92,7 @@ def read(path: Path, landmarks: Sequence[str]) -> Sheet:
                     return Sheet(path, header, _rows(path, lines, start + 1, delimiter, header))
     except csv.Error as error:
         raise InputError(f"{path} is not valid CSV ({error}); save it again as CSV") from None
-    raise InputError(f"{path} has no header with {' or '.join(landmarks)}; give a measurement table or a Tracy report")
+    raise InputError(f"{path} has no header with {' or '.join(landmarks)}; give {kind}")
 
 
 def _rows(path: Path, lines: list[str], start: int, delimiter: str, header: list[str]) -> list[Row]:
@@ -112,6 +112,8 @@ def _rows(path: Path, lines: list[str], start: int, delimiter: str, header: list
 
 
 def _text(path: Path) -> str:
+    if path.is_dir():
+        raise InputError(f"{path} is a folder; name the files in it, as in {path / '*.csv'}")
     if not path.is_file():
         raise InputError(f"there is no file {path}; check the name")
     data = path.read_bytes()

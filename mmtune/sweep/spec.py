@@ -24,6 +24,7 @@ else:
 
 FORMAT = 1
 MAX_PROBLEMS = 100_000
+_EXAMPLES = {"problems": "[[problems]]", "shapes": "shapes = [[32, 64, 64]]", "core_grid": 'core_grid = "8x4"'}
 
 
 class _Strict(BaseModel):
@@ -82,7 +83,12 @@ def _validated(model: Any, values: dict[str, Any]) -> Any:
         first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
         if first["type"] == "extra_forbidden":
             raise unknown("key", first["loc"][0], (f.alias or name for name, f in model.model_fields.items())) from None
-        raise InputError(f"{first['loc'][0]}: {first['msg'].lower()}") from None
+        key = str(first["loc"][0])
+        raise InputError(f"{key}: {first['msg'].lower()}{_cure(key)}") from None
+
+
+def _cure(key: str) -> str:
+    return f"; write it as in {_EXAMPLES[key]}" if key in _EXAMPLES else ""
 
 
 def _spec(file: _File) -> Spec:
@@ -110,6 +116,8 @@ def _check_count(count: int) -> None:
 def _expand(op: Op[Any], block: dict[str, Any], rng: random.Random) -> Iterator[dict[str, Any]]:
     types, fields = get_type_hints(op.problem_type), dataclasses.fields(op.problem_type)
     for key in block.keys() - {*types, *op.preset_options, *_Controls.model_fields}:
+        if f"a_{key}" in types:
+            raise InputError(f"unknown key {key!r}; each tensor has its own: a_{key}, b_{key} and out_{key}")
         raise unknown("key", key, (*types, *op.preset_options, *_Controls.model_fields))
     controls = _validated(_Controls, block)
     required = [field.name for field in fields if field.default is dataclasses.MISSING]
@@ -165,7 +173,8 @@ def check_field(op: Op[Any], key: str, values: list[Any]) -> None:
     try:
         _adapter(op, key).validate_python(values, strict=True)
     except ValidationError as error:
-        raise InputError(f"{key} is {error.errors()[0]['input']!r}: {error.errors()[0]['msg'].lower()}") from None
+        first = error.errors()[0]
+        raise InputError(f"{key} is {first['input']!r}: {first['msg'].lower()}{_cure(key)}") from None
 
 
 def _draw(values: Sequence[Any], rng: random.Random) -> Any:

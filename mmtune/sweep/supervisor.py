@@ -215,7 +215,7 @@ class Supervisor:
 def detected_board() -> str:
     """The card's board, asked of ttnn in a process of its own so that this one never holds the card."""
     if stand_in() or not has_card():
-        raise InputError("there is no card to detect; name a --board")
+        raise InputError("there is no card to detect; name a --board (in make, BOARD=), and sweep with --timer model")
     require_ttnn()
     ask = "import ttnn; print('board', ttnn.cluster.get_cluster_type().name)"
     done = subprocess.run(

@@ -61,7 +61,7 @@ class Problem:
             a_mem=str(memory_named(self.a_mem)),
             b_mem=str(memory_named(self.b_mem)),
             out_mem=str(memory_named(self.out_mem)),
-            bias="BFLOAT16" if self.bias is True else dtype_named(self.bias) if self.bias else "",
+            bias=_bias_dtype(self.bias),
             activation=_one_of("activation", self.activation, ACTIVATIONS),
             fidelity=_one_of("fidelity", self.fidelity, FIDELITIES) or _plain_fidelity(a_dtype, b_dtype),
             fp32_dest_acc=fp32_out if self.fp32_dest_acc is None else self.fp32_dest_acc,
@@ -160,6 +160,13 @@ def _one_of(what: str, name: str, known: tuple[str, ...]) -> str:
     if name.strip().lower() not in spellings:
         raise unknown(what, name, known)
     return spellings[name.strip().lower()]
+
+
+def _bias_dtype(bias: str | bool) -> str:
+    try:
+        return "BFLOAT16" if bias is True else dtype_named(bias) if bias else ""
+    except InputError:
+        raise InputError(f"bias is {bias!r}; give true or false without quotes, or a dtype such as bf16") from None
 
 
 def _plain_fidelity(a_dtype: str, b_dtype: str) -> str:
