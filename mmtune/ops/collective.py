@@ -44,22 +44,26 @@ class Problem:
         return f"{self.kind} of {self.full_bytes:,} bytes on a {'ring' if self.ring else 'line'} of {self.devices}"
 
 
-def run(tensor: Any, kind: str, dim: int, axis: int, config: Config) -> Any:
-    """The result is interleaved in DRAM."""
+def bound(kind: str, dim: int, axis: int, config: Config) -> Callable[[Any], Any]:
+    """The collective as a function of a tensor. The result is interleaved in DRAM."""
     import ttnn
 
     keywords = {"cluster_axis": axis, "memory_config": ttnn.DRAM_MEMORY_CONFIG}
-    if config.get("family") != "default":
+    keywords |= {} if kind == "all_reduce" else {"dim": dim}
+    if tuned := config.get("family") != "default":
         keywords |= {
             "num_links": config["links"],
             "topology": ttnn.Topology.Ring if config["ring"] else ttnn.Topology.Linear,
         }
         keywords |= {} if kind == "all_reduce" else {"num_workers_per_link": config["workers"]}
-        if kind == "all_gather":  # ttnn.all_gather ignores these settings
-            signals, barrier = resources.semaphores(tensor.device(), (kind, axis), 2)
-            keywords |= {"multi_device_global_semaphore": signals, "barrier_semaphore": barrier}
-            return ttnn.experimental.all_gather_async(tensor, persistent_output_buffer=None, dim=dim, **keywords)
-    return ttnn.all_reduce(tensor, **keywords) if kind == "all_reduce" else getattr(ttnn, kind)(tensor, dim, **keywords)
+
+    def tuned_gather(tensor: Any) -> Any:
+        """ttnn.all_gather ignores the settings."""
+        signals, barrier = resources.semaphores(tensor.device(), (kind, axis), 2)
+        sync = {"multi_device_global_semaphore": signals, "barrier_semaphore": barrier}
+        return ttnn.experimental.all_gather_async(tensor, persistent_output_buffer=None, **sync, **keywords)
+
+    return tuned_gather if tuned and kind == "all_gather" else lambda tensor: getattr(ttnn, kind)(tensor, **keywords)
 
 
 def rings(board: str, mesh: tuple[int, ...]) -> tuple[bool, ...]:
@@ -171,7 +175,7 @@ class Collective(Op[Problem]):
 
     def launcher(self, problem: Problem, config: Config, device: Any) -> Callable[..., Any]:
         axis = int(device.shape[1] > 1)
-        return lambda tensor: run(tensor, problem.kind, 3, axis, config)
+        return bound(problem.kind, 3, axis, config)
 
     def reference(self, problem: Problem, *operands: Any) -> Any:
         import torch

@@ -126,8 +126,8 @@ class Fused(Op[Problem]):
             plain, default = launch.launcher(p.local(""), chip, {"family": "default"}), {"family": "default"}
             axis = int(device.shape[1] > 1)
             if p.gathers:
-                return lambda a, b: plain(collective.run(a, "all_gather", 3, axis, default), b)
-            return lambda a, b: collective.run(plain(a, b), "reduce_scatter", 3, axis, default)
+                return lambda a, b: plain(collective.bound("all_gather", 3, axis, default)(a), b)
+            return lambda a, b: collective.bound("reduce_scatter", 3, axis, default)(plain(a, b))
         keywords = launch.keywords(_local(p, chip), chip, config)
         keywords["memory_config_mm"] = keywords.pop("memory_config")
         keywords |= {"dim": 3, "num_links": 1, "topology": ttnn.Topology.Ring}

@@ -125,7 +125,7 @@ def redistribute(tensor: Any, placement: Any, *, source: Any = None) -> Any:
         raise InputError(plan.NO_FABRIC)
     else:
         operand = plan.Operand(now.shape, now.dtype, now.memory, now.placement)
-        out = mesh.moved(tensor, plan.redistribution(on, operand, target)[0])
+        out = mesh.mover(plan.redistribution(on, operand, target)[0])(tensor)
     if out is not tensor:
         out.update_tensor_topology(mesh.topology(target, len(now.shape), on.shape))
     return out

@@ -127,8 +127,8 @@ class Call:
         if any(each and (each.row_major or self._becomes_row(i, each)) for i, each in enumerate(self.described)):
             return None
         if not program.in_place:
-            return program if self.options.memory_config is None else None
-        return program if any(program.plan.moves.values()) else program.product
+            return program.run if self.options.memory_config is None else None
+        return program.run if any(program.plan.moves.values()) else program.product
 
     def placed_weight(self, weight: Any, device: Any) -> Any:
         """B on the device as a plain `matmul` takes it: [K, N], or still a vector."""
@@ -150,7 +150,7 @@ class Call:
         else:
             # Of two host operands the left one is the activation, which is not worth keeping.
             a = self.on_device(0, a, device, keep and not self.described[1].on_host)
-            out = self.program(a, self.on_device(1, b, device, keep), self.on_device(2, bias, device, keep))
+            out = self.program.run(a, self.on_device(1, b, device, keep), self.on_device(2, bias, device, keep))
             if self.dropped:
                 out = mesh.reshaped(out, self.local_shape)
         if (

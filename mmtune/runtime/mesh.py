@@ -1,5 +1,6 @@
 """Run a plan, and read and write the labels of mesh tensors."""
 
+from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from mmtune.ops.matmul import launch
 from mmtune.ops.tensors import repeated
 from mmtune.runtime import local
 from mmtune.runtime.local import Options
-from mmtune.runtime.placement import Mesh, Placement
+from mmtune.runtime.placement import Mesh, Move, Placement
 from mmtune.runtime.plan import Moves, Plan, is_aligned
 from mmtune.runtime.shapes import Shape, Side
 
@@ -84,18 +85,31 @@ def reshaped(tensor: Any, shape: Shape) -> Any:
     return tensor if tuple(tensor.shape) == shape else ttnn.reshape(in_dram(tensor), shape)
 
 
-def moved(tensor: Any, moves: Moves) -> Any:
-    for move, config in moves:
-        tensor, dim, dtype = in_dram(tensor), move.dim + len(move.full), tensor.dtype
-        if config is not None:
-            tensor = collective.run(tensor, move.kind, dim, move.axis, config)
-        elif is_aligned(move, shape_of(tensor.device())):
-            tensor = ttnn.mesh_partition(tensor, dim, cluster_axis=move.axis)
-        else:
-            rows = ttnn.mesh_partition(ttnn.to_layout(tensor, ttnn.ROW_MAJOR_LAYOUT), dim, cluster_axis=move.axis)
-            tensor = ttnn.to_layout(rows, ttnn.TILE_LAYOUT)
-        tensor = tensor if tensor.dtype == dtype else ttnn.typecast(tensor, dtype)
-    return tensor
+def mover(moves: Moves) -> Callable[[Any], Any]:
+    """A function that makes the moves, with what can be worked out ahead."""
+    steps = [
+        partial(_partitioned, move)
+        if config is None
+        else collective.bound(move.kind, move.dim + len(move.full), move.axis, config)
+        for move, config in moves
+    ]
+
+    def moved(tensor: Any) -> Any:
+        tensor, dtype = in_dram(tensor), tensor.dtype
+        for step in steps:
+            tensor = step(tensor)
+            tensor = tensor if tensor.dtype == dtype else ttnn.typecast(tensor, dtype)
+        return tensor
+
+    return moved
+
+
+def _partitioned(move: Move, tensor: Any) -> Any:
+    dim = move.dim + len(move.full)
+    if is_aligned(move, shape_of(tensor.device())):
+        return ttnn.mesh_partition(tensor, dim, cluster_axis=move.axis)
+    rows = ttnn.mesh_partition(ttnn.to_layout(tensor, ttnn.ROW_MAJOR_LAYOUT), dim, cluster_axis=move.axis)
+    return ttnn.to_layout(rows, ttnn.TILE_LAYOUT)
 
 
 def _lowered(tensor: Any, side: Side) -> Any:
@@ -117,7 +131,7 @@ class Program:
         p, route = plan.decision.problem, plan.route
         self.is_lowered = route.swapped or (route.a.shape, route.b.shape) != shapes[:2]
         self.in_place = not (plan.moves["out"] or plan.fused or plan.finishes_late or self.is_lowered)
-        self._moves = [plan.moves[name] for name in ("a", "b", "bias", "out")]
+        self._movers = [mover(plan.moves[n]) if plan.moves[n] else None for n in ("a", "b", "bias", "out")]
         self._pick: local.Pick | None = None
         self.local = options._replace(
             transpose_a=not options.transpose_b if route.swapped else options.transpose_a,
@@ -127,19 +141,19 @@ class Program:
             memory_config=options.memory_config if self.in_place else None,
         )
 
-    def __call__(self, a: Any, b: Any, bias: Any) -> Any:
+    def run(self, a: Any, b: Any, bias: Any) -> Any:
         """The result, in any memory and with any view of its batch dims unless `in_place`."""
-        for_a, for_b, for_bias, for_out = self._moves
+        for_a, for_b, for_bias, for_out = self._movers
         if fused := self.plan.fused:
             make = partial(ops.get("fused").launcher, fused.problem, fused.config, a.device())
             run = resources.kept(a.device(), (fused.problem, str(fused.config)), make)
             out = reshaped(run(*(reshaped(t, (1, 1, *tuple(t.shape)[-2:])) for t in (a, b))), self.shape)
         else:
-            a, b = moved(a, for_a) if for_a else a, moved(b, for_b) if for_b else b
-            bias = moved(bias, for_bias) if for_bias else bias
+            a, b = for_a(a) if for_a else a, for_b(b) if for_b else b
+            bias = for_bias(bias) if for_bias else bias
             multiply = self._lowered_product if self.is_lowered else self.product
             out = multiply(a, b, None if self.plan.finishes_late else bias)
-            out = moved(out, for_out) if for_out else out
+            out = for_out(out) if for_out else out
         if self.plan.finishes_late:
             out = finished(out, bias, self.options.activation)
             out = out if out.dtype == self.options.dtype else ttnn.typecast(out, self.options.dtype)
