@@ -97,6 +97,17 @@ def test_a_pick_stays_until_it_no_longer_fits(ttnn, device):
     assert mmtune.explain(a, b) is second
 
 
+def test_a_repeated_call_is_not_worked_out_again(ttnn, device, monkeypatch):
+    from mmtune.runtime import api
+
+    a, b = operands(device, 64, 64, 96)
+    keywords = [{}, {"core_grid": ttnn.CoreGrid(x=2, y=2)}, {"out_placement": "replicate"}]
+    for each in keywords:
+        mmtune.matmul(a, b, **each)
+    monkeypatch.setattr(api, "run", None)
+    assert [tuple(mmtune.matmul(*operands(device, 64, 64, 96), **each).shape) for each in keywords] == [(1, 64, 96)] * 3
+
+
 def test_a_hole_above_an_l1_tensor_is_not_counted_as_free(ttnn, device):
     above, below = fill_l1(device, 1_200_000), fill_l1(device, 2048)
     del above

@@ -132,7 +132,7 @@ class Program:
         self.is_lowered = route.swapped or (route.a.shape, route.b.shape) != shapes[:2]
         self.in_place = not (plan.moves["out"] or plan.fused or plan.finishes_late or self.is_lowered)
         self._movers = [mover(plan.moves[n]) if plan.moves[n] else None for n in ("a", "b", "bias", "out")]
-        self._pick: local.Pick | None = None
+        self.pick: local.Pick | None = None
         self.local = options._replace(
             transpose_a=not options.transpose_b if route.swapped else options.transpose_a,
             transpose_b=not options.transpose_a if route.swapped else options.transpose_b,
@@ -167,8 +167,9 @@ class Program:
 
     def product(self, a: Any, b: Any, bias: Any) -> Any:
         """The operands have the same specs on every call, so only the free L1 can outdate the pick."""
-        if (pick := self._pick) and not pick.record_to and free_l1_bytes(a.device()) in pick.fits:
+        if (pick := self.pick) and free_l1_bytes(a.device()) in pick.fits:
             return pick.run(a, b, bias)
         out = local.product(a, b, bias, self.local)
-        self._pick = local.last_pick(a, b, bias, self.local)
+        pick = local.last_pick(a, b, bias, self.local)
+        self.pick = None if pick.record_to else pick  # a recording counts every call
         return out
