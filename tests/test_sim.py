@@ -113,6 +113,13 @@ def test_torchs_broadcasts(ttnn, device, sizes):
     assert_near(mmtune.matmul(a, b, device=device), a.float() @ b.float())
 
 
+def test_a_bias_with_a_batched_b(ttnn, device):
+    torch.manual_seed(0)
+    a, b, bias = torch.randn(3, 40, 64).bfloat16(), torch.randn(3, 64, 33).bfloat16(), 8 * torch.randn(33).bfloat16()
+    ours = mmtune.matmul(a, b, bias=bias, device=device)
+    assert_near(ours, a.float() @ b.float() + bias)
+
+
 def test_the_layers(ttnn, device):
     torch.manual_seed(0)
     x, w = torch.randn(40, 64, requires_grad=True), torch.randn(33, 64, requires_grad=True)

@@ -50,7 +50,7 @@ class GPT2:
 
     def upload(self, values: torch.Tensor) -> ttnn.Tensor:
         return ttnn.from_torch(
-            values.contiguous(),
+            values.bfloat16().contiguous(),  # ttnn would convert on the device, which the Wormhole simulator refuses
             dtype=ttnn.bfloat16,
             layout=ttnn.TILE_LAYOUT,
             device=self.device,
