@@ -12,6 +12,7 @@ from mmtune.files import write_atomically
 from mmtune.ops import Chip
 
 FORMAT = 1
+FAILED = ("wrong", "hang", "crash")
 CHIP_COLUMNS = ("board", "arch", "grid_x", "grid_y", "dram_banks", "l1_bytes")
 SCHEMA: dict[str, Any] = {
     "format": pl.Int16,
@@ -81,7 +82,10 @@ def read(paths: Sequence[Path], op: str | None = None) -> pl.DataFrame:
         raise InputError(
             f"no {op + ' ' if op else ''}measurements in {where}; run `mmtune sweep` or `mmtune import` first"
         )
-    return rows.unique("id", keep="first", maintain_order=True).sort("problem_id", "id")
+    if rows["id"].n_unique() < len(rows):  # of two sweeps' rows for one config, a failure counts, then the most samples
+        worth = [~pl.col("status").is_in(FAILED), -pl.col("samples_ns").list.len().cast(pl.Int64)]
+        rows = rows.sort(*worth, "status", "time_ns", "source").unique("id", keep="first", maintain_order=True)
+    return rows.sort("problem_id", "id")
 
 
 def chip_of_row(row: dict[str, Any]) -> Chip:

@@ -100,6 +100,9 @@ VARIANTS = {
     "bare newlines": lambda rows: saved(rows, lineterminator="\n").encode(),
     "gzip": lambda rows: gzip.compress(saved(rows).encode()),
     "other case": lambda rows: saved([[name.swapcase() for name in rows[0]], *rows[1:]]).encode(),
+    "capitals": lambda rows: saved(rows).upper().encode(),
+    "small letters": lambda rows: saved(rows).lower().encode(),
+    "no-break spaces": lambda rows: saved(rows).replace(" ", "\xa0").encode(),
     "title and blank rows": lambda rows: saved([["Run 7, Monday"], [], rows[0], [""] * 5, *rows[1:], []]).encode(),
 }
 
@@ -110,7 +113,8 @@ def test_a_spreadsheets_version_gives_the_same_rows_and_adds_nothing(tmp_path, r
     (tmp_path / "a.csv").write_text(saved(rows))
     (tmp_path / "b.csv").write_bytes(VARIANTS[variant](rows))
     first, second = importer.import_files([tmp_path / "a.csv", tmp_path / "b.csv"], tmp_path / "out")
-    assert first.rows.drop("source").equals(second.rows.drop("source"))
+    words = ("source", "detail", "timing_method")
+    assert first.rows.drop(words).equals(second.rows.drop(words))
     assert (first.added, second.added) == (len(store.read([tmp_path / "out"])), 0)
     assert importer.import_files([tmp_path / "a.csv"], tmp_path / "out")[0].added == 0
 
@@ -122,6 +126,8 @@ def test_a_spreadsheets_version_gives_the_same_rows_and_adds_nothing(tmp_path, r
         ("time_ns", "2.56E+05", ",", 256000),
         ("time_ns", "1234,5", ";", 1234.5),
         ("time_ns", "256.000", ";", "line 2.*thousands or a fraction"),
+        ("time_ns", "256.000", "\t", "line 2.*thousands or a fraction"),
+        ("time_ns", "812,500", "\t", "line 2.*thousands or a fraction"),
         ("time_ns", "-5", ",", "line 2.*above zero"),
         ("time_ns", "inf", ",", "line 2.*plain number"),
         ("M", "0", ",", "line 2.*M is 0"),
@@ -139,3 +145,11 @@ def test_a_cell_is_read_rightly_or_named(tmp_path, column, cell, delimiter, outc
         assert not (tmp_path / "out").exists()
     else:
         assert importer.read(tmp_path / "t.csv").rows["time_ns"][0] == outcome
+
+
+def test_a_file_that_is_cut_inside_a_time_is_refused(tmp_path):
+    rows = table()
+    column = rows[0].index("time_ns")
+    (tmp_path / "t.csv").write_text(saved([*rows[:-1], [*rows[-1][:column], "71"]]).rstrip())
+    with pytest.raises(InputError, match="middle of line 12"):
+        importer.read(tmp_path / "t.csv")

@@ -12,7 +12,7 @@ from problems import MATMUL
 from mmtune import store
 from mmtune.errors import InputError
 from mmtune.learn import boost, calibrate, dataset, evaluate, train
-from mmtune.runtime import artifact, ranker
+from mmtune.runtime import artifact, ranker, settings
 
 
 @pytest.fixture(scope="module")
@@ -69,6 +69,7 @@ def test_scores_by_hand():
         {
             "time_ns": [100.0, 125, 200, 50],
             "ours": [3, 1, 2, 0],
+            "config": ["a", "a", "b", "c"],
             "family": ["2d", "2d", "default", "reuse"],
             "safe": [True, True, True, False],
         }
@@ -78,6 +79,7 @@ def test_scores_by_hand():
         rows.with_columns(physics="ours", explicit=True, **{k: pl.lit(v) for k, v in same.items()})
     ).row(0, named=True)
     assert [scores[name] for name in ("top1", "top2", "top3", "default")] == [0.8, 0.8, 1, 0.5]
+    assert scores["explicit"] == 2
     assert scores["random"] == pytest.approx(0.4 ** (1 / 3))
 
 
@@ -170,3 +172,31 @@ def test_predict_keeps_the_rows_ignores_the_times_and_marks_what_it_cant_score(c
     assert first[0]["family"] == "default" and first[0]["rank"] == str(len(first))
     assert all(0 < int(row["space_rank"]) <= int(row["space_size"]) for row in first)
     assert not list(tmp_path.glob(".*"))
+
+
+def test_predict_puts_last_what_mmtune_would_never_run(cli, tmp_path):
+    from mmtune.ops.base import to_json
+    from mmtune.sweep import sheet, tables
+
+    def predicted(rows, *more):
+        with (tmp_path / "in.csv").open("w", newline="") as file:
+            csv.writer(file).writerows([rows[0].keys(), *(row.values() for row in rows)])
+        assert cli("predict", tmp_path / "in.csv", "--out", tmp_path / "out.csv", *more)[0] == 0
+        return list(csv.DictReader((tmp_path / "out.csv").open(newline="")))
+
+    default, tuned = list(csv.DictReader(PUBLISHED.open()))[:2]
+    ragged = tuned | {"config_json": json.dumps(json.loads(tuned["config_json"]) | {"in0_block_w": 15})}
+    assert [row["rank"] for row in predicted([default, ragged])] == ["1", "2"]
+    assert [row["rank"] for row in predicted([default, tuned])] == ["2", "1"]
+    case = tables.case_of(sheet.read(tmp_path / "in.csv", tables.LANDMARKS, "").rows[1])
+    denied = {artifact.entry_key(case.chip.key, to_json(case.problem)): [case.config]}
+    replace(settings.artifact_for("matmul", case.chip.arch), denied=denied).save(tmp_path / "a")
+    elsewhere = default | {"arch": "wormhole", "board": "", "notes": "a\r=1+1"}
+    rows = predicted([default, tuned, elsewhere], "--artifact", tmp_path / "a")
+    assert ([row["rank"] for row in rows], rows[1]["space_rank"], rows[2]["notes"]) == (["1", "2", ""], "", "a\r=1+1")
+
+
+def test_evaluate_says_when_the_model_itself_scored_nothing(data):
+    shipped = settings.artifact_for("matmul", "blackhole")
+    said = evaluate.method(data, shipped, train.Recipe(), by_source=False)
+    assert "scores the 0 rows" in said and "say little about it" in said

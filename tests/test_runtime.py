@@ -199,6 +199,24 @@ def test_a_measured_winner_beats_the_ranker_unless_stale_or_denied(ttnn, device)
     assert (len(caught), stale[0].basis) == (1, "predicted")
 
 
+def test_the_trace_timer_loads_the_program_before_it_captures(ttnn, device, monkeypatch):
+    from mmtune.runtime import timers
+
+    def stop(*_, **__):  # a real capture crashes a mock board
+        raise InterruptedError(device.num_program_cache_entries())
+
+    a, b = operands(device, 64, 64, 64)
+    device.clear_program_cache()
+    monkeypatch.setattr(ttnn, "begin_trace_capture", stop)
+    with pytest.raises(InterruptedError, match=r"^1$"):
+        timers.trace(device, lambda: ttnn.matmul(a, b), 1)
+
+
+def test_the_gate_has_a_baseline_where_only_the_default_is_valid(device):
+    problem = Problem(64, 64, 64, 4, 4, bias=True)
+    assert MATMUL.baseline(problem, chip_of(device)) == (problem, {"family": "default"})
+
+
 def test_the_gate_sees_that_a_mock_board_computes_nothing(ttnn, device):
     from mmtune.runtime.bench import Bench
 

@@ -87,7 +87,7 @@ def test_the_gate_catches_an_unwritten_output_an_overrun_and_a_wrong_value(ttnn,
 def test_the_trace_timer_sees_more_work_take_longer(ttnn, device):
     times = []
     for problem, operands in loaded([Problem(32, 32, 32), Problem(32, 4096, 32)], device, seed=0):
-        call(ttnn, problem, operands)
+        device.clear_program_cache()  # as after a restart
         times.append(min(timers.trace(device, lambda: call(ttnn, problem, operands), 2)))  # noqa: B023
     assert 0 < times[0] < times[1]
 

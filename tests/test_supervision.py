@@ -8,12 +8,13 @@ import sys
 import time
 from pathlib import Path
 
+import polars as pl
 import pytest
 from conftest import python
 
 from mmtune import ops, store
 from mmtune.runtime import artifact
-from mmtune.sweep import supervisor
+from mmtune.sweep import cluster, supervisor
 
 
 def knobs(folder):
@@ -186,3 +187,47 @@ def test_retrain_replaces_an_artifact_only_with_one_that_is_no_worse(cli, faulty
     assert (tmp_path / "work/previous.mmtune").read_bytes() == old
     explained = json.loads(cli("explain", 7, "--op", "faulty", "--board", "cpu", "--artifact", path, "--json")[1])
     assert (explained["basis"], explained["config"]) == ("predicted", {"knob": 1})  # the new build outweighs the old
+
+
+@pytest.mark.parametrize(
+    ("board", "card", "used"), [("n150", None, "2"), ("n150", "5", "5"), ("t3k", None, "2,3")], ids=str
+)
+def test_only_a_card_of_the_users_is_used_and_reset(monkeypatch, board, card, used):
+    monkeypatch.setenv("TT_VISIBLE_DEVICES", "2,3")
+    monkeypatch.setattr(supervisor, "stand_in", lambda: None)
+    target = supervisor.Target(board, "trace", card)
+    assert target.reset() == ["tt-smi", "-r", used]
+    assert supervisor.Supervisor(ops.get("matmul"), target)._environment == {"TT_VISIBLE_DEVICES": used}
+    assert cluster.CardWorker("matmul", target, 1).target.cards == "3"
+
+
+def test_a_failure_outlasts_a_merge_but_not_a_build_that_mends_it(cli, faulty, tmp_path, monkeypatch):
+    def trained(*arguments):
+        assert cli("train", *arguments, "--out", tmp_path / "model")[0] == 0
+        model = artifact.load(tmp_path / "model")
+        denied = [config["knob"] for configs in model.denied.values() for config in configs]
+        return model.fingerprint, [entry["config"]["knob"] for entry in model.winners.values()], denied
+
+    good, bad, new = (tmp_path / name for name in ("good", "bad", "new"))
+    cli("sweep", faulty(8), "--out", good, "--effort", "exhaustive")
+    fastest = store.read([good]).filter(config='{"knob":6}')
+    store.write(bad / "rows.parquet", fastest.with_columns(status=pl.lit("wrong"), time_ns=None))
+    assert len(fastest) == 1
+    assert store.read([good, bad]).equals(store.read([bad, good]))
+    monkeypatch.setenv("FAULTY_BUILD", "2+b")
+    assert trained(good) == ("1+a", [6], [])  # for the build that was swept, whatever is installed
+    assert trained(good, bad)[2] == [6]
+    cli("export", tmp_path / "model", "--out", tmp_path / "old.mmtune")
+    cli("sweep", faulty(8), "--out", new, "--effort", "exhaustive")
+    assert trained(new, "--from", tmp_path / "old.mmtune") == trained(good, bad, new) == ("2+b", [6], [])
+
+
+@pytest.mark.parametrize("damage", [{}, {"config": None}, {"config": {"knib": 1}}, {"noise": None}, {"timed": "x"}])
+def test_a_damaged_tune_entry_counts_as_none(faulty, tmp_path, monkeypatch, damage):
+    from mmtune.ops.chip import CPU
+    from mmtune.runtime import tune
+
+    op, path = ops.get("faulty"), tmp_path / "entry.json"
+    entry = {"config": {"knob": 1}, "time_ns": 5.0, "noise": 0.01, "ties": 0, "timed": 6, "space_size": 8}
+    path.write_text(json.dumps({"format": 1} | entry | damage))
+    assert tune._read(path, op, op.problem_type(8), CPU) == (None if damage else entry)

@@ -64,16 +64,7 @@ def evaluate(
     recipe = models.recipe_of(model, loaded)
     rows = evaluation.held_out(timed, loaded, recipe, by_source, lambda folds: progress(folds, "folds", len(folds)))
     rows = rows.filter(served)  # the other chip's rows still helped to train the folds
-    method = (
-        "Each source is scored by a model fitted without it."
-        if by_source
-        else (
-            f"Shapes that the model was trained on are scored by {evaluation.FOLDS} models, each fitted without "
-            "a fifth of "
-            "the shapes; other shapes by the model itself."
-        )
-    )
-    method += " The artifact that training started from may have seen some." if recipe.base else ""
+    method = evaluation.method(timed, loaded, recipe, by_source)
     report = evaluation.report(timed, rows, method)
     if model.is_dir() and not by_source:
         models.keep_evaluation(model, loaded, report)

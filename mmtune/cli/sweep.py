@@ -97,7 +97,8 @@ def sweep(
             raise InputError("a replay needs no cards; drop --ray")
         if ray:
             model = settings.artifact_for(loaded.op.name, board_named(target.board).arch, artifact)
-            cards = workers or (card_count() if target.timer in ("trace", "profiler") and target.cards else 0) or 1
+            one_each = target.timer in ("trace", "profiler") and not (target.card or target.takes_all_cards)
+            cards = workers or (card_count() if one_each else 0) or 1
             outcomes = cluster.sweep(
                 stack.enter_context(cluster.connected(ray, cards)), loaded.op.name, target, model, problems, plan, out
             )

@@ -59,6 +59,24 @@ def held_out(
     return with_predictions(data, *columns)
 
 
+def method(data: Dataset, model: Artifact, recipe: Recipe, by_source: bool) -> str:
+    """What `held_out` does with these rows, in words. Refitted models speak for `model` only if made as it was."""
+    own = 0 if by_source else int((~np.isin(data.column("shape"), model.shapes)).sum())
+    if own == len(data):
+        return "The model itself scores every row, since it was trained on none of these shapes."
+    words = [
+        "Each source is scored by a model fitted without it."
+        if by_source
+        else f"The model itself scores the {own:,} rows whose shapes are new to it. The other {len(data) - own:,} are "
+        f"scored by {FOLDS} models, each fitted to this data without a fifth of the shapes."
+    ]
+    if recipe.base:
+        words.append("The artifact that training started from may have seen some.")
+    elif model.provenance.get("has_base") or len(data) < model.provenance.get("measured_rows", 0):
+        words.append("The model was trained on more than this data, so those scores say little about it.")
+    return " ".join(words)
+
+
 def with_predictions(data: Dataset, predicted: Array, estimated: Array, on_clock: Array) -> pl.DataFrame:
     return data.rows.with_columns(
         predicted_ns=predicted,
@@ -95,7 +113,7 @@ def problems(rows: pl.DataFrame) -> pl.DataFrame:
             pl.col("arch", "source", "problem").first(),
             *((best / in_order.head(k).min()).alias(f"top{k}") for k in range(1, TOP_K + 1)),
             configs=pl.len(),
-            explicit=pl.col("explicit").sum(),
+            explicit=pl.col("config").filter("explicit").n_unique(),
             family=pl.col("family").sort_by("time_ns").first(),
             pick_ns=in_order.first(),
             default_ns=default,

@@ -13,6 +13,7 @@ from mmtune.files import digest, write_atomically
 from mmtune.learn import dataset
 from mmtune.learn.train import Recipe, fit
 from mmtune.ops import Op
+from mmtune.ops.base import to_json
 from mmtune.runtime import artifact
 from mmtune.runtime.artifact import MODEL_FILE, Artifact, entry_key
 from mmtune.runtime.search import winner
@@ -22,29 +23,37 @@ _HEADLINE = ("rows", "problems", "top1", "top3", "within_5_percent", "worst", "m
 
 
 def train(op: Op[Any], rows: pl.DataFrame, recipe: Recipe, folder: Path) -> Artifact:
-    model = with_entries(op, fit(dataset.of(op, rows), recipe), rows)
+    model = with_entries(op, fit(dataset.of(op, rows), recipe), rows, recipe.base.fingerprint if recipe.base else None)
     if recipe.base:
         recipe.base.save(folder / BASE_FILE)
     model.save(folder / MODEL_FILE)
     return model
 
 
-def with_entries(op: Op[Any], model: Artifact, rows: pl.DataFrame) -> Artifact:
-    """Add the winners of our own measured sweeps, and deny what hung, crashed or was wrong in them."""
-    winners, denied = dict(model.winners), {key: list(configs) for key, configs in model.denied.items()}
+def with_entries(op: Op[Any], model: Artifact, rows: pl.DataFrame, base_build: str | None = None) -> Artifact:
+    """Add the winners of our own measured sweeps, and deny what hung, crashed or was wrong in them.
+
+    What failed on another build is allowed again once this one has timed it.
+    """
     swept = rows.filter(pl.col("measured") & (pl.col("op") == op.name) & pl.col("space_size").is_not_null())
     builds = swept["fingerprint"].unique().to_list()
-    # A model trained away from the card is for the build that was swept.
-    build = builds[0] if len(builds) == 1 and not op.fingerprint() else model.fingerprint
+    # A model trained away from the card, or on another ttnn, is for the build that was swept.
+    elsewhere = len(builds) == 1 and not (op.fingerprint() and op.fingerprint() == base_build)
+    build = builds[0] if elsewhere else model.fingerprint
+    winners, passed = dict(model.winners), set()
+    failures = [(key, config, base_build) for key, configs in model.denied.items() for config in configs]
     for part in swept.partition_by("problem_id"):
         group = part.to_dicts()
-        key = entry_key(store.chip_of_row(group[0]).key, group[0]["problem"])
-        failed = [json.loads(row["config"]) for row in group if row["status"] in ("wrong", "hang", "crash")]
-        if new := [config for config in failed if config not in denied.get(key, ())]:
-            denied[key] = [*denied.get(key, ()), *new]
+        key, its_build = entry_key(store.chip_of_row(group[0]).key, group[0]["problem"]), group[0]["fingerprint"]
+        failures += [(key, json.loads(row["config"]), its_build) for row in group if row["status"] in store.FAILED]
         timed = [(json.loads(row["config"]), row["samples_ns"]) for row in group if row["status"] == "ok"]
-        if timed and group[0]["fingerprint"] == build:
+        if timed and its_build == build:
             winners[key] = winner(timed, group[0]["space_size"]) | {"fingerprint": build}
+            passed |= {(key, to_json(config)) for config, _ in timed}
+    denied: dict[str, list[Any]] = {}
+    for key, config, its_build in failures:
+        if (its_build == build or (key, to_json(config)) not in passed) and config not in denied.get(key, ()):
+            denied.setdefault(key, []).append(config)
     current = {key: entry for key, entry in winners.items() if entry["fingerprint"] == build}
     return replace(model, winners=current, denied=denied, fingerprint=build)
 

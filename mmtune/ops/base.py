@@ -58,6 +58,8 @@ class Op(ABC, Generic[P]):
     params: tuple[str, ...]
     """The integer columns of a candidate. One named `is_default` marks the library's own choice."""
     rules: Sequence[Rule[P]] = ()
+    plain_rules: Sequence[str] = ()
+    """The checks that need nothing but sizes and a config, so that they can judge a row of anyone's table."""
     constants: Mapping[str, Constant] = {}
     monotone: Mapping[str, int] = {}
     """Features in which the learned time may only rise (1) or fall (-1)."""

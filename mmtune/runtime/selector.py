@@ -9,6 +9,7 @@ import numpy as np
 from mmtune.errors import NoConfigError
 from mmtune.ops import Chip, Config, Op, Table
 from mmtune.ops.base import to_json
+from mmtune.ops.table import Array
 from mmtune.runtime import ranker, settings
 from mmtune.runtime.artifact import Artifact, entry_key
 from mmtune.runtime.decision import Basis, Decision, Step
@@ -87,13 +88,18 @@ def decide(
 
 def allowed(op: Op[Any], problem: Any, chip: Chip, candidates: Table, exclude: Sequence[Config] = ()) -> Table:
     """The candidates that pass the rules, less those that are excluded."""
-    mask = op.valid(problem, chip, candidates)
+    mask = op.valid(problem, chip, candidates) & spared(op, problem, chip, candidates, exclude)
+    return candidates.take(np.flatnonzero(mask))
+
+
+def spared(op: Op[Any], problem: Any, chip: Chip, candidates: Table, exclude: Sequence[Config]) -> Array:
+    mask = np.ones(len(candidates), dtype=bool)
     for config in exclude:
         # A program that failed as an explicit config would fail as the default too.
         row = dict(zip(op.params, op.encode(problem, chip, config), strict=True))
         names = [name for name in op.params if name != "is_default"] or op.params
         mask &= ~np.all([getattr(candidates, name) == row[name] for name in names], axis=0)
-    return candidates.take(np.flatnonzero(mask))
+    return mask
 
 
 def is_stale(op: Op[Any], artifact: Artifact) -> bool:

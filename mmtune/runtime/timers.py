@@ -1,4 +1,4 @@
-"""Ways to time a call. Each returns samples in ns, and expects the call to have run once, so that it is compiled."""
+"""Ways to time a call. Each returns samples in ns, after a run of its own that compiles the call if need be."""
 
 import importlib.util
 import os
@@ -43,6 +43,8 @@ def trace(device: Any, call: Callable[[], Any], samples: int) -> list[float]:
         ttnn.synchronize_device(device)
         return time.perf_counter_ns() - start
 
+    call()  # a capture can't load a program, and a worker that was restarted has none
+    ttnn.synchronize_device(device)
     try:
         one = capture(1)
         repeats = max(2, min(MAX_REPEATS, int(TRACE_NS / replay(one))))
@@ -69,7 +71,8 @@ def profiler(device: Any, call: Callable[[], Any], samples: int) -> list[float]:
         timed = [[p.program_analyses_results.get(_KERNEL_TIME) for p in programs] for programs in chips]
         return float(max((sum(result.duration for result in results if result) for results in timed), default=0))
 
-    read()  # drop what ran before
+    call()
+    read()  # drop that, and what ran before
     times = []
     for _ in range(samples):
         call()

@@ -26,12 +26,12 @@ _device_lock = threading.RLock()
 def decide(op: Op[Any], problem: Any, chip: Chip, device: Any, may_time: bool = True) -> Decision:
     """The selector's decision, with a cached winner if there is one. In tune mode a missing one is found first."""
     path = entry_path(op, problem, chip)
-    entry = _read(path)
+    entry = _read(path, op, problem, chip)
     if entry is None and may_time and settings.mode() == "tune" and (op.on_host or not capture.is_active(device)):
         try:
             # One timing at a time on a device, and one process for each problem; the others then read its result.
             with _device_lock, locked(path.with_suffix(".lock")):
-                entry = _read(path) or _tuned(op, problem, chip, device, path)
+                entry = _read(path, op, problem, chip) or _tuned(op, problem, chip, device, path)
         except (RuntimeError, OSError, InputError) as error:
             settings.fallback(f"nothing can be tuned, so picks are predicted: {first_line(error)}")
     if entry is None and (artifact := settings.artifact_for(op.name, chip.arch)):
@@ -50,13 +50,14 @@ def entry_path(op: Op[Any], problem: Any, chip: Chip) -> Path:
     return cache_folder() / "tuned" / folder / f"{digest(to_json(problem))}.json"
 
 
-def _read(path: Path) -> dict[str, Any] | None:
+def _read(path: Path, op: Op[Any], problem: Any, chip: Chip) -> dict[str, Any] | None:
     """A damaged entry counts as none, and is tuned again."""
     try:
         entry = json.loads(path.read_text())
-        fields = ("config", "time_ns", "noise", "ties", "timed", "space_size")
-        return {name: entry[name] for name in fields} if entry["format"] == FORMAT else None
-    except (OSError, ValueError, KeyError, TypeError):
+        op.table(problem, chip, [dict(entry["config"])])
+        kinds = {"config": dict, "time_ns": float, "noise": float, "ties": int, "timed": int, "space_size": int}
+        return {name: kind(entry[name]) for name, kind in kinds.items()} if entry["format"] == FORMAT else None
+    except (OSError, ValueError, KeyError, TypeError, OverflowError):
         return None
 
 

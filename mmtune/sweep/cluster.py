@@ -16,7 +16,7 @@ from mmtune.errors import CardLostError, InputError, first_line
 from mmtune.files import locked
 from mmtune.runtime.artifact import Artifact
 from mmtune.sweep import run, runners
-from mmtune.sweep.supervisor import Target
+from mmtune.sweep.supervisor import Target, visible_cards
 
 CARD = "tt_card"
 """The custom resource: start each node with `--resources '{"tt_card": N}'`."""
@@ -27,7 +27,12 @@ RESTARTS = 3
 class CardWorker:
     """It returns rows rather than writing them, so the cluster needs no shared disk."""
 
-    def __init__(self, op: str, target: Target) -> None:
+    def __init__(self, op: str, target: Target, slot: int | None) -> None:
+        """`slot` counts among the cards that this node may use, if it has several."""
+        if slot is not None:
+            if (visible := visible_cards()) and slot >= len(visible):
+                raise InputError(f"a node has more workers than the {len(visible)} cards in TT_VISIBLE_DEVICES")
+            target = replace(target, card=visible[slot] if visible else str(slot))
         self.op, self.target = op, target
         self.runner: Any = None
 
@@ -102,7 +107,7 @@ def sweep(
     remote = ray.remote(num_cpus=0, resources={CARD: 1}, max_restarts=RESTARTS, max_task_retries=RESTARTS)(CardWorker)
     workers = [
         remote.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)).remote(
-            op, replace(target, card=str(card) if count > 1 else target.card)
+            op, target, card if count > 1 else None
         )
         for node in ray.nodes()
         for count in [int(node["Alive"] and node["Resources"].get(CARD, 0))]

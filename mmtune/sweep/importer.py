@@ -86,7 +86,7 @@ def _table_rows(found: sheet.Sheet) -> tuple[list[dict[str, Any]], Counter[str]]
         except InputError as error:
             skipped[f"where {str(error).split(';')[0]}"] += 1
             continue
-        rows.append(_stored(case, timing["source"], row.text("problem_id").lower()) | timing)
+        rows.append(_stored(case, timing["source"].lower(), row.text("problem_id").lower()) | timing)
     return rows, skipped
 
 

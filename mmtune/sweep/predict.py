@@ -1,10 +1,10 @@
 """Score the configs in a measurement table. Its times, if it has any, are never read."""
 
 import csv
-import io
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,9 @@ import numpy as np
 from mmtune import ops
 from mmtune.errors import InputError
 from mmtune.ops import Op
-from mmtune.runtime import ranker, settings
+from mmtune.ops.base import to_json
+from mmtune.runtime import ranker, selector, settings
+from mmtune.runtime.artifact import entry_key
 from mmtune.sweep import sheet, tables
 
 COLUMNS = ("predicted_ns", "rank", "space_rank", "space_size")
@@ -22,7 +24,7 @@ COLUMNS = ("predicted_ns", "rank", "space_rank", "space_size")
 class Score:
     predicted_ns: float
     order: tuple[bool, float, float]
-    """Hazards go last, however fast."""
+    """What could not be run, or not safely, goes last, however fast."""
     space_rank: int | None
     space_size: int
 
@@ -36,9 +38,12 @@ def predict(path: Path, artifact: Path | None) -> tuple[str, Counter[str]]:
     problems: dict[tuple[Any, ...], dict[int, tables.Case]] = {}
     contests: dict[object, list[int]] = {}
     unscored: Counter[str] = Counter()
+    serves = settings.artifact_at(artifact).constants if artifact else None
     for index, row in enumerate(table.rows):
         try:
             case = tables.case_of(row)
+            if serves is not None and case.chip.arch not in serves:
+                raise InputError(f"the artifact is not for {case.chip.arch}")
             ops.get(case.op).encode(case.problem, case.chip, case.config)
         except InputError as error:
             unscored[f"where {str(error).split(';')[0]}"] += 1
@@ -46,20 +51,24 @@ def predict(path: Path, artifact: Path | None) -> tuple[str, Counter[str]]:
         problems.setdefault((case.op, case.problem, case.chip), {})[index] = case
         contests.setdefault(row.text("problem_id") or (case.problem, case.chip), []).append(index)
 
+    if not problems and artifact:
+        raise InputError(f"no row of {path} can be scored ({next(iter(unscored))}); check it and the artifact")
     scores: dict[int, Score] = {}
     for (name, _, _), cases in problems.items():
         scores.update(zip(cases, _scores(ops.get(name), list(cases.values()), artifact), strict=True))
     ranks = {i: n for rows in contests.values() for n, i in enumerate(sorted(rows, key=lambda i: scores[i].order), 1)}
 
     kept = [i for i, name in enumerate(table.header) if sheet.column_name(name) not in COLUMNS]
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
+    lines: list[str] = []
+    writer = csv.writer(
+        SimpleNamespace(write=lines.append)
+    )  # with CRLF as its ending, it quotes cells that hold either
     writer.writerow([*(_inert(table.header[i]) for i in kept), *COLUMNS])
     for index, row in enumerate(table.rows):
         s = scores.get(index)
         added = [round(s.predicted_ns, 1), ranks[index], s.space_rank, s.space_size] if s else [None] * len(COLUMNS)
         writer.writerow([*(_inert(row.cells[i]) if i < len(row.cells) else "" for i in kept), *added])
-    return text.getvalue(), unscored
+    return "".join(f"{line[:-2]}\n" for line in lines), unscored
 
 
 def _inert(cell: str) -> str:
@@ -78,9 +87,14 @@ def _scores(op: Op[Any], cases: list[tables.Case], artifact_path: Path | None) -
     x = op.work(ops.Table(**op.facts(problem, chip)) | given)
     terms = ranker.estimate(op, artifact, chip.arch, x)
     time_ns = ranker.corrected(op, artifact, x, terms, ranker.distance(artifact, chip.arch, op.position(problem)))
-    unsafe, preference = ~op.valid(problem, chip, given, kind="hazard"), ranker.preference(given, time_ns)
+    denied = artifact.denied.get(entry_key(chip.key, to_json(problem)), [])
+    # Other checks rest on what a table leaves out, such as shard shapes and the free L1.
+    rules = [rule for rule in op.rules if rule.kind == "hazard" or rule.name in op.plain_rules]
+    unsafe = ~np.all([np.broadcast_to(rule.holds(problem, chip, given), len(given)) for rule in rules], axis=0)
+    unsafe = unsafe | ~selector.spared(op, problem, chip, given, denied)
+    preference = ranker.preference(given, time_ns)
 
-    space = op.space(problem, chip)
+    space = selector.allowed(op, problem, chip, op.candidates(problem, chip), denied)
     in_order = ranker.rank(op, artifact, problem, chip, space).candidates if len(space) else space
     scores = []
     for i, case in enumerate(cases):

@@ -28,19 +28,19 @@ class Row:
     line: int
     cells: list[str]
     columns: dict[str, int]
-    decimal_comma: bool
+    delimiter: str
 
     def text(self, name: str) -> str:
         index = self.columns.get(column_name(name), len(self.cells))
-        text = self.cells[index].strip() if index < len(self.cells) else ""
+        text = self.cells[index].replace("\xa0", " ").strip() if index < len(self.cells) else ""
         return "" if text.lower() in _EMPTY else text
 
     def number(self, name: str) -> float | None:
         if not (text := self.text(name)):
             return None
         digits = re.sub(r"[\s']", "", text)
-        group, point = (".", ",") if self.decimal_comma else (",", ".")
-        if self.decimal_comma and re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", digits):
+        group, point = (".", ",") if self.delimiter == ";" else (",", ".")
+        if self.delimiter != "," and re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", digits):
             raise InputError(f"{name} is {text!r}, which could be thousands or a fraction; save it without separators")
         if re.fullmatch(rf"[1-9]\d{{0,2}}([{group}]\d{{3}})+([{point}]\d+)?", digits):
             digits = digits.replace(group, "")
@@ -107,7 +107,10 @@ def _rows(path: Path, lines: list[str], start: int, delimiter: str, header: list
                 f"{path}, line {start + reader.line_num}: more cells than columns; quote cells with {delimiter!r}"
             )
         if any(cell.strip() for cell in cells) and cells != header:
-            rows.append(Row(start + reader.line_num, cells, columns, decimal_comma=delimiter == ";"))
+            rows.append(Row(start + reader.line_num, cells, columns, delimiter))
+    whole = min(len(header), len(rows[-2].cells)) if len(rows) > 1 else len(header)
+    if rows and len(rows[-1].cells) < whole and not lines[-1].endswith(("\n", "\r")):
+        raise InputError(f"{path} ends in the middle of line {rows[-1].line}; copy it again, or remove that line")
     return rows
 
 

@@ -43,13 +43,17 @@ class Target:
     board: str
     timer: str
     card: str | None = None
-    """As tt-smi numbers them. None is card 0 of a one-card board, and all cards of a larger one."""
+    """As tt-smi numbers them. None is the first visible card for a one-card board, and all for a larger one."""
     reset_command: str | None = None
     timeout_s: float = 120
 
     @property
     def cards(self) -> str:
-        return self.card or ("" if self.board in ("t3k", "galaxy") else "0")
+        return self.card or (",".join(visible_cards()) if self.takes_all_cards else (visible_cards() or ["0"])[0])
+
+    @property
+    def takes_all_cards(self) -> bool:
+        return self.board in ("t3k", "galaxy")
 
     def reset(self) -> list[str]:
         """The command as words. It is never given to a shell."""
@@ -227,8 +231,14 @@ def detected_board() -> str:
     return board
 
 
+def visible_cards() -> list[str]:
+    """Those that TT_VISIBLE_DEVICES confines this process to, if it does. The others may be someone else's."""
+    return os.environ.get("TT_VISIBLE_DEVICES", "").replace(",", " ").split()
+
+
 def card_count() -> int:
-    return len(list(Path("/dev/tenstorrent").glob("[0-9]*")))
+    present = len(list(Path("/dev/tenstorrent").glob("[0-9]*")))
+    return min(present, len(visible_cards()) or present)
 
 
 def has_card() -> bool:

@@ -61,7 +61,7 @@ def _collective(row: Row) -> Case:
 
 def _matmul(row: Row) -> Case:
     try:
-        fields = json.loads(row.text("config_json") or "{}")
+        fields = json.loads(row.text("config_json").lower() or "{}")
     except (ValueError, RecursionError):
         fields = None
     if not isinstance(fields, dict):
@@ -81,7 +81,13 @@ def _matmul(row: Row) -> Case:
     known = assumed | {name: value for name, value in stated.items() if value is not None}
     problem = ops.get("matmul").problem_type(*(row.whole(name) for name in "MKN"), **known)
     chip = chip_named(row.text("arch"), row.text("board"), (row.whole("grid_x"), row.whole("grid_y")))
-    return Case("matmul", problem, chip, fields | {"family": family})
+    return Case("matmul", problem, chip, cased(fields) | {"family": family})
+
+
+def cased(fields: dict[str, Any]) -> dict[str, Any]:
+    """Config fields in lower case, with ttnn's capitals put back."""
+    names = {name.lower(): name for name in ("per_core_M", "per_core_N", *(f"{x}_block_size" for x in "MKN"))}
+    return {names.get(name, name): value for name, value in fields.items()}
 
 
 def timing_of(row: Row) -> dict[str, Any] | None:

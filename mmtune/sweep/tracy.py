@@ -13,12 +13,12 @@ from mmtune.ops import Chip, Config
 from mmtune.ops.base import to_json
 from mmtune.ops.chip import CLOCK_GHZ
 from mmtune.sweep.sheet import Row, Sheet
-from mmtune.sweep.tables import Case, chip_named
+from mmtune.sweep.tables import Case, cased, chip_named
 
 LANDMARKS = ("OP CODE",)
 _DURATION = "DEVICE KERNEL DURATION [ns]"
 _OP_CODE = re.compile(r"(.*::)?(minimal)?matmul(op|deviceoperation)?", re.IGNORECASE)
-_FAMILIES = {"Reuse": "reuse", "ReuseMultiCast": "2d", "ReuseMultiCastDRAMSharded": "dram_sharded", "": "multicore"}
+_FAMILIES = {"reuse": "reuse", "reusemulticast": "2d", "reusemulticastdramsharded": "dram_sharded", "": "multicore"}
 _GRIDS = {20: (5, 4), 56: (8, 7), 64: (8, 8), 72: (8, 9), 110: (11, 10), 120: (12, 10), 130: (13, 10), 140: (14, 10)}
 _SIZES = (
     *("in0_block_w", "per_core_M", "per_core_N", "out_block_h", "out_block_w", "out_subblock_h", "out_subblock_w"),
@@ -81,16 +81,16 @@ def _arch_by_clock(sheet: Sheet) -> str:
 
 
 def _case(row: Row, arch: str) -> Case:
-    attributes = dict(re.findall(r"'(\w+)': '([^']*)'", row.text("ATTRIBUTES")))
+    attributes = dict(re.findall(r"'(\w+)': '([^']*)'", row.text("ATTRIBUTES").lower()))
     if "compute_kernel_config" not in attributes:
         raise InputError("no attributes")
     if attributes.get("global_cb", "std::nullopt") != "std::nullopt":
         raise InputError("uses the prefetcher")
     compute, (a_batch, *a), (b_batch, *b) = attributes["compute_kernel_config"], _shape(row, 0), _shape(row, 1)
-    transpose_a, transpose_b = (attributes.get(f"transpose_{side}", "").lower() in ("true", "1") for side in "ab")
+    transpose_a, transpose_b = (attributes.get(f"transpose_{side}", "") in ("true", "1") for side in "ab")
     (M, K), N = a[:: -1 if transpose_a else 1], b[0 if transpose_b else 1]
-    activation = re.search(r"op_type=(?:UnaryOpType::)?(\w+)", " ".join(attributes.values()))
-    fidelity = re.search(r"math_fidelity=(?:MathFidelity::)?(\w+)", compute)
+    activation = re.search(r"op_type=(?:unaryoptype::)?(\w+)", " ".join(attributes.values()))
+    fidelity = re.search(r"math_fidelity=(?:mathfidelity::)?(\w+)", compute)
     problem = ops.get("matmul").problem_type(
         *(M, K, N, a_batch, b_batch),
         *(row.text(f"{tensor}_DATATYPE") for tensor in ("INPUT_0", "INPUT_1", "OUTPUT_0")),
@@ -126,7 +126,7 @@ def _shape(row: Row, operand: int) -> tuple[int, int, int]:
 
 def _flag(text: str, name: str) -> bool | None:
     match = re.search(rf"\b{name}=(\w+)", text)
-    return match[1].lower() in ("1", "true") if match else None
+    return match[1] in ("1", "true") if match else None
 
 
 def _grid(text: str) -> list[int] | None:
@@ -141,18 +141,17 @@ def _config(attributes: dict[str, str], minimal: bool) -> Config:
         return (
             {"family": "default_core_grid", "core_grid": grid} if grid else {"family": "minimal_" * minimal + "default"}
         )
-    kind = re.match(r"MatmulMultiCore(\w*)ProgramConfig", text)
+    kind = re.match(r"matmulmulticore(\w*)programconfig", text)
     if minimal:
         family = "minimal"
-    elif kind and kind[1] == "ReuseMultiCast1D" and not _flag(text, "gather_in0"):
+    elif kind and kind[1] == "reusemulticast1d" and not _flag(text, "gather_in0"):
         family = "1d_in0" if _flag(text, "mcast_in0") else "1d_in1"
     elif kind and kind[1] in _FAMILIES:
         family = _FAMILIES[kind[1]]
     else:
         raise InputError("a program config outside the tuned space")
-    fields: dict[str, Any] = {
-        name: int(value) for name, value in re.findall(r"\b(\w+)=(\d+)\b", text) if name in _SIZES
-    }
+    numbers = cased(dict(re.findall(r"\b(\w+)=(\d+)\b", text)))
+    fields: dict[str, Any] = {name: int(value) for name, value in numbers.items() if name in _SIZES}
     fields |= {name: _flag(text, name) for name in ("fuse_batch", "transpose_mcast", "mcast_in0")}
     fields["compute_with_storage_grid_size"] = _grid(text.partition("compute_with_storage_grid_size=")[2])
     return {"family": family} | {name: value for name, value in fields.items() if value is not None}

@@ -26,6 +26,7 @@ class Matmul(Op[Problem]):
     problem_type = Problem
     params = Candidate._fields
     rules = RULES
+    plain_rules = ("k_blocks", "nested_blocks")
     constants = cost.CONSTANTS
     monotone = features.MONOTONE
     preset_options = presets.OPTIONS
@@ -79,12 +80,12 @@ class Matmul(Op[Problem]):
         return launch.launcher(problem, chip_of(device), config)
 
     def baseline(self, problem: Problem, chip: Chip) -> tuple[Problem, Config] | None:
-        """Interleaved in DRAM on the 2D family, with the smallest blocks there are."""
+        """Interleaved in DRAM on the 2D family, with the smallest blocks there are; failing that, the default."""
         plain = replace(problem, a_mem=DRAM, b_mem=DRAM, out_mem=DRAM, core_grid="")
         c = self.space(plain, chip)
         c = c.take((c.family == TWO_D) & (c.transpose_mcast == 0) & (c.in0_block_w <= 4) & (c.is_default == 0))
         order = np.lexsort((c.out_block_h * c.out_block_w, -c.in0_block_w, -c.grid_x * c.grid_y))
-        return (plain, self.decode(c.row(order[0]))) if len(order) else None
+        return (plain, self.decode(c.row(order[0]))) if len(order) else super().baseline(plain, chip)
 
     def function(self, config: Config) -> str:
         return "minimal_matmul" if config["family"].startswith("minimal") else "matmul"
