@@ -199,4 +199,4 @@ def test_predict_puts_last_what_mmtune_would_never_run(cli, tmp_path):
 def test_evaluate_says_when_the_model_itself_scored_nothing(data):
     shipped = settings.artifact_for("matmul", "blackhole")
     said = evaluate.method(data, shipped, train.Recipe(), by_source=False)
-    assert "scores the 0 rows" in said and "say little about it" in said
+    assert "itself scores none" in said and "say little about it" in said

@@ -67,8 +67,8 @@ def method(data: Dataset, model: Artifact, recipe: Recipe, by_source: bool) -> s
     words = [
         "Each source is scored by a model fitted without it."
         if by_source
-        else f"The model itself scores the {own:,} rows whose shapes are new to it. The other {len(data) - own:,} are "
-        f"scored by {FOLDS} models, each fitted to this data without a fifth of the shapes."
+        else f"The {len(data) - own:,} rows whose shapes the model was trained on are scored by {FOLDS} models, each "
+        f"fitted to this data without a fifth of the shapes. The model itself scores {f'{own:,}' if own else 'none'}."
     ]
     if recipe.base:
         words.append("The artifact that training started from may have seen some.")
