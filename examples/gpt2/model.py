@@ -1,6 +1,6 @@
 """GPT-2 in ttnn. It takes its matmul as a parameter, and knows nothing of mmtune."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,14 +23,14 @@ def download(tensor: ttnn.Tensor) -> torch.Tensor:
 class GPT2:
     """A Hugging Face `GPT2LMHeadModel`, in bfloat16, for one sequence. Activations are replicated over a mesh.
 
-    With `host_weights`, the matmul is handed torch weights and places them itself. `host_ops` names those of
-    "layer_norm", "softmax" and "gelu" that torch is to compute.
+    With `host_weights`, the matmul is handed torch weights and places them itself. With `host_norms`, torch
+    computes the layer norms.
     """
 
     def __init__(
-        self, source: Any, device: Any, matmul: Matmul, *, host_weights: bool = False, host_ops: Collection[str] = ()
+        self, source: Any, device: Any, matmul: Matmul, *, host_weights: bool = False, host_norms: bool = False
     ) -> None:
-        self.config, self.device, self.matmul, self.host_ops = source.config, device, matmul, host_ops
+        self.config, self.device, self.matmul, self.host_norms = source.config, device, matmul, host_norms
         if self.config.model_type != "gpt2" or self.config.activation_function != "gelu_new":
             raise ValueError("the model must have GPT-2's architecture and its activation, gelu_new")
         if self.config.n_embd // self.config.n_head % ttnn.TILE_SIZE:
@@ -81,9 +81,11 @@ class GPT2:
                 k, v = (ttnn.concat([old, new], dim=2) for old, new in zip(cache[layer], (k, v), strict=True))
             longer.append((k, v))
             scores = ttnn.multiply(self.matmul(q, k, transpose_b=True), self._attention_scale(layer))
-            attended = ttnn.transformer.concatenate_heads(self.matmul(self._softmax(ttnn.add(scores, mask)), v))
+            weights = ttnn.softmax(ttnn.add(scores, mask), dim=-1, numeric_stable=True)
+            attended = ttnn.transformer.concatenate_heads(self.matmul(weights, v))
             x = ttnn.add(x, self._linear(attended, f"{name}.attn.c_proj"))
-            hidden = self._gelu(self._linear(self._layer_norm(x, f"{name}.ln_2"), f"{name}.mlp.c_fc"))
+            hidden = self._linear(self._layer_norm(x, f"{name}.ln_2"), f"{name}.mlp.c_fc")
+            hidden = ttnn.gelu(hidden, variant=ttnn.GeluVariant.Tanh)
             x = ttnn.add(x, self._linear(hidden, f"{name}.mlp.c_proj"))
         return self._linear(self._layer_norm(x, "ln_f"), "head"), longer
 
@@ -97,17 +99,7 @@ class GPT2:
     def _layer_norm(self, x: ttnn.Tensor, name: str) -> ttnn.Tensor:
         weight, bias = self.weights[f"{name}.weight"], self.weights[f"{name}.bias"]
         epsilon = self.config.layer_norm_epsilon
-        if "layer_norm" in self.host_ops:
+        if self.host_norms:
             normed = torch.nn.functional.layer_norm(download(x), (self.config.n_embd,), eps=epsilon)
             return self.upload(normed * download(weight) + download(bias))
         return ttnn.layer_norm(x, weight=weight, bias=bias, epsilon=epsilon)
-
-    def _softmax(self, x: ttnn.Tensor) -> ttnn.Tensor:
-        if "softmax" in self.host_ops:
-            return self.upload(download(x).softmax(-1))
-        return ttnn.softmax(x, dim=-1, numeric_stable=True)
-
-    def _gelu(self, x: ttnn.Tensor) -> ttnn.Tensor:
-        if "gelu" in self.host_ops:
-            return self.upload(torch.nn.functional.gelu(download(x), approximate="tanh"))
-        return ttnn.gelu(x, variant=ttnn.GeluVariant.Tanh)

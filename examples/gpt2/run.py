@@ -20,6 +20,7 @@ from mmtune.errors import InputError
 from mmtune.ops.chip import board_named, chip_of, stand_in
 from mmtune.ops.device import open_board
 from mmtune.runtime import selector, timers
+from mmtune.runtime.plan_op import mesh_named
 from mmtune.sweep.supervisor import has_card
 
 PROMPT = "The Eiffel Tower is a wrought-iron lattice tower on the Champ de Mars in Paris,"
@@ -28,8 +29,6 @@ STEPS = ("prefill", "decode")
 SAMPLES = 20
 TRACE_REGION_BYTES = 256 << 20
 """The timer holds at least four forward passes in traces, where it usually holds single matmuls."""
-SIMULATOR_HOST_OPS = ("layer_norm",)
-"""Its kernel uses an SFPU instruction that the simulator lacks."""
 
 Step = Callable[[], Any]
 
@@ -58,8 +57,8 @@ class Runner:
         shards = path == "mmtune" and device.get_num_devices() > 1
         self.keywords = {"out_placement": "replicate"} if shards else {}
         self.matmul = partial(mmtune.matmul, **self.keywords) if path == "mmtune" else plain_matmul
-        host_ops = SIMULATOR_HOST_OPS if stand_in() == "simulator" else ()
-        self.model = GPT2(source, device, self.matmul, host_weights=shards, host_ops=host_ops)
+        host_norms = stand_in() == "simulator"  # their kernel uses an SFPU instruction that the simulator lacks
+        self.model = GPT2(source, device, self.matmul, host_weights=shards, host_norms=host_norms)
 
         # These first runs also compile the kernels and upload host weights, which a trace can't do.
         prefill = partial(self.model.forward, *self.model.inputs(tokens[:-1]))
@@ -98,7 +97,6 @@ class Runner:
             self.steps[step]()
             ttnn.synchronize_device(self.device)
 
-        synchronised()
         if timer == "trace":
             return statistics.median(timers.trace(self.device, self.steps[step], SAMPLES))
         return statistics.median(timers.wall(self.device, synchronised, SAMPLES))
@@ -149,7 +147,7 @@ def compare(
         for one, other in combinations(logits, 2):
             print(f"  {step}, {one} against {other}: {agreement(logits[one], logits[other])}")
     if stand_in() == "simulator":
-        print(f"The simulator gives no times, and can't run {' or '.join(SIMULATOR_HOST_OPS)}, which torch computed.")
+        print("The simulator gives no times, and can't run layer_norm, which torch computed.")
         print("The embeddings are looked up on the host. Every other op, and every matmul, ran on the device.")
         return runners
 
@@ -160,18 +158,13 @@ def compare(
     return runners
 
 
-def mesh_shape(text: str) -> tuple[int, int]:
-    rows, columns = map(int, text.split("x"))
-    return rows, columns
-
-
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="openai-community/gpt2", help="a Hugging Face name, or a folder")
     parser.add_argument("--prompt", default=PROMPT)
     parser.add_argument("--tokens", type=int, help="repeat or cut the prompt to this many tokens")
     parser.add_argument("--board", default="p150")
-    parser.add_argument("--mesh", type=mesh_shape, help="such as 1x2; by default, the whole board")
+    parser.add_argument("--mesh", type=mesh_named, help="such as 1x2; by default, the whole board")
     parser.add_argument("--mock", action="store_true", help="open a mock board instead of a card")
     parser.add_argument("--only", choices=PATHS, help="run one path, which halves the wait on the simulator")
     parser.add_argument("--timer", choices=("trace", "wall"), default="trace", help="how to measure on a card")

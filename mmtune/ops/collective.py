@@ -74,7 +74,7 @@ def rings(board: str, mesh: tuple[int, ...]) -> tuple[bool, ...]:
 def line_of(chip_board: str, devices: int) -> tuple[int, int]:
     """The shape of a mesh with this many chips along one axis, which a board can open."""
     rows, columns = MESH_SHAPES.get(chip_board, (1, devices))
-    return (1, devices) if devices <= columns else (devices, 1) if devices <= rows else (1, devices)
+    return (devices, 1) if columns < devices <= rows else (1, devices)
 
 
 class Collective(Op[Problem]):

@@ -12,6 +12,8 @@ import numpy as np
 
 from mmtune.errors import InputError
 from mmtune.files import write_atomically
+from mmtune.ops import Chip, Config
+from mmtune.ops.base import to_json
 from mmtune.ops.table import Array
 from mmtune.runtime.trees import Trees
 
@@ -59,6 +61,9 @@ class Artifact:
 
     def save(self, path: Path) -> None:
         write_atomically(path, self.to_bytes())
+
+    def denied_for(self, problem: Any, chip: Chip) -> list[Config]:
+        return self.denied.get(entry_key(chip.key, to_json(problem)), [])
 
     def require(self, arch: str) -> None:
         if arch not in self.constants:

@@ -38,9 +38,7 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
             a_grad = product(b, grad, turn_b, True) if turn_a else product(grad, b, False, not turn_b)
             a_grad = a_grad.sum_to_size(a_shape)
         if ctx.needs_input_grad[1]:
-            if (
-                len(b_shape) == 2 and not turn_a
-            ):  # with the batch folded into K, the product itself does the sum over it
+            if len(b_shape) == 2 and not turn_a:  # with the batch folded into K, the product itself sums over it
                 a, grad_2d = a.flatten(0, -2), grad.flatten(0, -2)
             else:
                 grad_2d = grad

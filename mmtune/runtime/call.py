@@ -16,7 +16,6 @@ from mmtune.runtime.local import Options
 from mmtune.runtime.operands import HOW_TO_OVERRIDE, Description
 from mmtune.runtime.placement import REPLICATED, Placement
 from mmtune.runtime.plan import Operand, Plan, Request
-from mmtune.runtime.shapes import Shape
 from mmtune.runtime.weights import Form
 
 
@@ -78,9 +77,9 @@ class Call:
         self._settle(chosen.out)
         r, size = self.request, self.mesh_shape
         shapes = (
-            _local(r.a.shape, chosen.a, size),
-            _local(r.b.shape, chosen.b, size),
-            _local(r.shape, chosen.out, size),
+            placement.even_share(r.a.shape, chosen.a, size),
+            placement.even_share(r.b.shape, chosen.b, size),
+            placement.even_share(r.shape, chosen.out, size),
         )
         self.program = mesh.Program(chosen, self.options, shapes)
         b_memory = r.b.memory if chosen.fused or chosen.route.swapped else chosen.decision.problem.b_mem
@@ -92,7 +91,7 @@ class Call:
 
     def _settle(self, out: Placement) -> None:
         self.placement = tuple(dim and self.dims.index(dim) - len(self.dims) for dim in out)
-        self.local_shape = _local(self.shape, self.placement, self.mesh_shape)
+        self.local_shape = placement.even_share(self.shape, self.placement, self.mesh_shape)
         self.label = mesh.topology(self.placement, len(self.shape), self.mesh_shape)
 
     def decision(self, device: Any) -> Decision:
@@ -193,9 +192,3 @@ def _operand(described: Description, transposed: bool) -> tuple[Operand, bool]:
     if transposed and described.placement is None and len(described.shape) > 1 and not described.dtype.endswith("_B"):
         return Operand((*shape[:-2], shape[-1], shape[-2]), described.dtype, placement=None), True
     return Operand(shape, described.dtype, described.memory, described.placement, transposed), False
-
-
-def _local(shape: Shape, where: Placement, mesh_shape: Shape) -> Shape:
-    if (found := placement.local_shape(shape, where, mesh_shape)) is None:
-        raise InputError(f"a result of shape {shape} does not divide evenly as out_placement asks; shard another dim")
-    return found

@@ -63,16 +63,15 @@ class Pick:
 _picks: dict[tuple[Any, ...], list[Pick]] = {}
 
 
-def product(a: Any, b: Any, bias: Any, options: Options) -> Any:
-    """Operands are tiled and on one device; B's batch dims are A's, or one side's are all 1."""
-    device = a.device()
-    pick, free = _find(a, b, bias, options, device), free_l1_bytes(device)
+def product(a: Any, b: Any, bias: Any, options: Options) -> tuple[Any, Pick]:
+    """And the pick that ran. Operands are tiled and on one device; B's batch dims are A's, or one side's are all 1."""
+    pick, free = _find(a, b, bias, options), free_l1_bytes(a.device())
     if pick is None or free not in pick.fits:
         pick = pick_for(a, b, bias, options)
     if pick.record_to:
         record.count(pick.record_to, "matmul", pick.decision.problem)
     if free in pick.fits:
-        return pick.run(a, b, bias)
+        return pick.run(a, b, bias), pick
     try:
         result = pick.run(a, b, bias)
     except RuntimeError as error:
@@ -80,13 +79,13 @@ def product(a: Any, b: Any, bias: Any, options: Options) -> Any:
     if len(pick.fits) > 256:
         pick.fits.clear()
     pick.fits.add(free)
-    return result
+    return result, pick
 
 
 def pick_for(a: Any, b: Any, bias: Any, options: Options, may_time: bool = True) -> Pick:
     """The signature's pick, made anew only if there is none or it no longer fits the free L1."""
     chip, op = chip_of(device := a.device()), ops.get("matmul")
-    pick = _find(a, b, bias, options, device)
+    pick = _find(a, b, bias, options)
     if pick is not None and (
         not _is_tuned(a, b) or not op.broken_rules(pick.decision.problem, chip, pick.decision.config)
     ):
@@ -105,22 +104,22 @@ def pick_for(a: Any, b: Any, bias: Any, options: Options, may_time: bool = True)
         return new  # the first real call will tune it
     if pick is not None:
         pick.fits.clear()
-    key = device.id(), a.logical_volume(), b.logical_volume(), options.key()
+    key = _key(a, b, options)
     _picks[key] = [new, *(other for other in _picks.get(key, ()) if other is not pick)]
     return new
-
-
-def last_pick(a: Any, b: Any, bias: Any, options: Options) -> Pick:
-    """Of a product that has just run."""
-    return _find(a, b, bias, options, a.device()) or pick_for(a, b, bias, options)
 
 
 def forget() -> None:
     _picks.clear()
 
 
-def _find(a: Any, b: Any, bias: Any, options: Options, device: Any) -> Pick | None:
-    for pick in _picks.get((device.id(), a.logical_volume(), b.logical_volume(), options.key()), ()):
+def _key(a: Any, b: Any, options: Options) -> tuple[Any, ...]:
+    """Cheap, and not unique: ttnn's shapes hash by identity, and copying them out costs more than comparing specs."""
+    return a.device().id(), a.logical_volume(), b.logical_volume(), options.key()
+
+
+def _find(a: Any, b: Any, bias: Any, options: Options) -> Pick | None:
+    for pick in _picks.get(_key(a, b, options), ()):
         a_spec, b_spec, bias_spec = pick.specs
         same_bias = bias is bias_spec if bias is None or bias_spec is None else bias.spec == bias_spec
         if same_bias and a.spec == a_spec and b.spec == b_spec:

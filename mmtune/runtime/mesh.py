@@ -169,7 +169,6 @@ class Program:
         """The operands have the same specs on every call, so only the free L1 can outdate the pick."""
         if (pick := self.pick) and free_l1_bytes(a.device()) in pick.fits:
             return pick.run(a, b, bias)
-        out = local.product(a, b, bias, self.local)
-        pick = local.last_pick(a, b, bias, self.local)
+        out, pick = local.product(a, b, bias, self.local)
         self.pick = None if pick.record_to else pick  # a recording counts every call
         return out

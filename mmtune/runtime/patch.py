@@ -64,10 +64,9 @@ class _Patched:
         return self.__wrapped__(*args, **keywords)
 
     def _tuned(self, a: Any, b: Any, bias: Any, options: Options) -> Any:
-        out = local.product(a, b, bias, options)
-        decision = local.last_pick(a, b, bias, options).decision
-        self.summary.tuned[decision.problem] += 1
-        self.summary.decisions[decision.problem] = decision
+        out, pick = local.product(a, b, bias, options)
+        self.summary.tuned[pick.decision.problem] += 1
+        self.summary.decisions[pick.decision.problem] = pick.decision
         return out
 
 

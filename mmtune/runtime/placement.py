@@ -79,6 +79,13 @@ def local_shape(shape: Shape, placement: Placement, mesh: Shape) -> Shape | None
     return None if any(rest for _, rest in parts) else tuple(size for size, _ in parts)
 
 
+def even_share(shape: Shape, placement: Placement, mesh: Shape) -> Shape:
+    """As `local_shape`, where only the caller's `out_placement` can have asked for an uneven one."""
+    if (found := local_shape(shape, placement, mesh)) is None:
+        raise InputError(f"a result of shape {shape} does not divide evenly as out_placement asks; shard another dim")
+    return found
+
+
 def logical_shape(local: Shape, placement: Placement, mesh: Shape) -> Shape:
     return tuple(size * cuts(placement, dim, mesh) for dim, size in enumerate(local, -len(local)))
 

@@ -80,8 +80,8 @@ class Plan:
 def plans(request: Request) -> list[Plan]:
     """Every plan, the cheapest first."""
     mesh, shape = request.mesh, request.shape
-    if request.out and placing.local_shape(shape, request.out, mesh.shape) is None:
-        raise InputError(f"a result of shape {shape} does not divide evenly as out_placement asks; shard another dim")
+    if request.out:
+        placing.even_share(shape, request.out, mesh.shape)  # for its error
     dims = [dim for dim in range(-1, -len(shape) - 1, -1) if shape[dim] > 1]
     found: list[Plan] = []
     failure = None
@@ -112,7 +112,8 @@ def _with_roles(request: Request, roles: Placement, out: Placement) -> Iterator[
         placing.local_shape(request.a.shape, a_at, mesh.shape),
         placing.local_shape(request.b.shape, b_at, mesh.shape),
     )
-    if a is None or b is None or placing.local_shape(shape, out, mesh.shape) is None:
+    local_out = placing.local_shape(shape, out, mesh.shape)
+    if a is None or b is None or local_out is None:
         return
     late = PARTIAL in roles or (request.bias is not None and math.prod(b[:-2]) > 1)
     out_dtype = fields.get("out_dtype") or request.a.dtype
@@ -135,7 +136,6 @@ def _with_roles(request: Request, roles: Placement, out: Placement) -> Iterator[
         costed = [_costed(mesh, name, move, operand.dtype) for move in needed[name] if operand]
         moves[name], steps[name] = tuple(each[:2] for each in costed), [each[2] for each in costed]
 
-    local_out = placing.local_shape(shape, out, mesh.shape) or ()
     after = [request.bias and "add the bias", fields.get("activation"), sum_dtype != out_dtype and "typecast"]
     steps["out"] += [_copy(mesh.chip, str(name), local_out, sum_dtype) for name in after if name and late]
     fields |= {"out_dtype": sum_dtype, "bias": request.bias.dtype if request.bias and not late else ""}

@@ -13,7 +13,7 @@ from mmtune.ops import Chip, Op
 from mmtune.ops.base import to_json
 from mmtune.ops.chip import stand_in
 from mmtune.runtime import capture, ranker, selector, settings
-from mmtune.runtime.artifact import Artifact, entry_key
+from mmtune.runtime.artifact import Artifact
 from mmtune.runtime.bench import Bench
 from mmtune.runtime.decision import Decision
 from mmtune.runtime.search import Search, winner
@@ -68,7 +68,7 @@ def _tuned(op: Op[Any], problem: Any, chip: Chip, device: Any, path: Path) -> di
     bench = Bench(op, problem, device, with_values=True)
     chip = bench.chip()
     artifact = settings.artifact_for(op.name, chip.arch) or ranker.untrained(op, chip.arch)
-    denied = artifact.denied.get(entry_key(chip.key, to_json(problem)), ())
+    denied = artifact.denied_for(problem, chip)
     ranking = ranker.rank(
         op, artifact, problem, chip, selector.allowed(op, problem, chip, op.candidates(problem, chip), denied)
     )

@@ -12,9 +12,7 @@ import numpy as np
 from mmtune import ops
 from mmtune.errors import InputError
 from mmtune.ops import Op
-from mmtune.ops.base import to_json
 from mmtune.runtime import ranker, selector, settings
-from mmtune.runtime.artifact import entry_key
 from mmtune.sweep import sheet, tables
 
 COLUMNS = ("predicted_ns", "rank", "space_rank", "space_size")
@@ -60,9 +58,8 @@ def predict(path: Path, artifact: Path | None) -> tuple[str, Counter[str]]:
 
     kept = [i for i, name in enumerate(table.header) if sheet.column_name(name) not in COLUMNS]
     lines: list[str] = []
-    writer = csv.writer(
-        SimpleNamespace(write=lines.append)
-    )  # with CRLF as its ending, it quotes cells that hold either
+    # With CRLF as its ending, the writer quotes cells that hold either.
+    writer = csv.writer(SimpleNamespace(write=lines.append))
     writer.writerow([*(_inert(table.header[i]) for i in kept), *COLUMNS])
     for index, row in enumerate(table.rows):
         s = scores.get(index)
@@ -87,7 +84,7 @@ def _scores(op: Op[Any], cases: list[tables.Case], artifact_path: Path | None) -
     x = op.work(ops.Table(**op.facts(problem, chip)) | given)
     terms = ranker.estimate(op, artifact, chip.arch, x)
     time_ns = ranker.corrected(op, artifact, x, terms, ranker.distance(artifact, chip.arch, op.position(problem)))
-    denied = artifact.denied.get(entry_key(chip.key, to_json(problem)), [])
+    denied = artifact.denied_for(problem, chip)
     # Other checks rest on what a table leaves out, such as shard shapes and the free L1.
     rules = [rule for rule in op.rules if rule.kind == "hazard" or rule.name in op.plain_rules]
     unsafe = ~np.all([np.broadcast_to(rule.holds(problem, chip, given), len(given)) for rule in rules], axis=0)

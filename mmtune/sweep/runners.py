@@ -14,7 +14,7 @@ from mmtune.ops import Chip, Config, Op, Table
 from mmtune.ops.base import to_json
 from mmtune.ops.chip import CPU, board_named
 from mmtune.runtime import ranker, selector, settings
-from mmtune.runtime.artifact import Artifact, entry_key
+from mmtune.runtime.artifact import Artifact
 from mmtune.runtime.timers import TIMERS
 from mmtune.sweep.supervisor import Failure, Supervisor, Target, check_target, detected_board
 
@@ -70,11 +70,7 @@ class OnDevice(Runner):
         self.problem, self.loaded_chip = problem, self.supervisor.load(problem)
         op, chip, artifact = self.op, self.loaded_chip, self.artifact(self.loaded_chip.arch)
         # A new build gets another chance at what failed on the old one.
-        denied = (
-            artifact.denied.get(entry_key(chip.key, to_json(problem)), [])
-            if artifact.fingerprint == op.fingerprint()
-            else []
-        )
+        denied = artifact.denied_for(problem, chip) if artifact.fingerprint == op.fingerprint() else []
         space = selector.allowed(op, problem, chip, op.candidates(problem, chip), denied)
         if not len(space):
             raise Failure("refused", "no candidate passes the rules")
