@@ -124,10 +124,11 @@ class Fused(Op[Problem]):
         chip, dram, p = chip_of(device), ttnn.DRAM_MEMORY_CONFIG, problem
         if config["family"] == "unfused":  # the gate's baseline
             plain, default = launch.launcher(p.local(""), chip, {"family": "default"}), {"family": "default"}
-            axis = int(device.shape[1] > 1)
+            kind, axis = "all_gather" if p.gathers else "reduce_scatter", int(device.shape[1] > 1)
+            move = collective.bound(kind, 3, axis, default)
             if p.gathers:
-                return lambda a, b: plain(collective.bound("all_gather", 3, axis, default)(a), b)
-            return lambda a, b: collective.bound("reduce_scatter", 3, axis, default)(plain(a, b))
+                return lambda a, b: plain(move(a), b)
+            return lambda a, b: move(plain(a, b))
         keywords = launch.keywords(_local(p, chip), chip, config)
         keywords["memory_config_mm"] = keywords.pop("memory_config")
         keywords |= {"dim": 3, "num_links": 1, "topology": ttnn.Topology.Ring}
