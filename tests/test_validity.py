@@ -14,6 +14,7 @@ from mmtune.errors import NoConfigError
 from mmtune.ops.chip import BOARDS, chip_of, ttnn_is_at_least
 from mmtune.ops.matmul import Problem, l1
 from mmtune.ops.matmul.candidate import FAMILIES
+from mmtune.ops.matmul.rules import chip_workers
 from mmtune.ops.tensors import fill_l1
 
 pytestmark = pytest.mark.device
@@ -53,6 +54,19 @@ def test_no_dram_reader_is_left_past_n(ttnn, device):
         for workers in set(space.workers.tolist()) - {0}:
             config = MATMUL.decode(space.row((space.workers == workers).argmax()))
             assert MATMUL.launcher(problem, config, device)(*operands).shape[-1] == problem.N
+
+
+def test_extra_dram_readers_have_cores_beside_as_shards(ttnn, device):
+    chip = chip_of(device)
+    spare = (0, 2 * chip.dram_banks, 3 * chip.dram_banks)
+    problems = [Problem(32, 32 * (chip.cores - n), 6 * 32 * chip.dram_banks, b_mem="dram_width") for n in spare]
+    for most, (problem, operands) in enumerate(loaded(problems, device), 1):
+        space = MATMUL.space(problem, chip)
+        widest = space.take(space.in0_shard_cores == problem.Kt)
+        for workers in set(widest.workers.tolist()):
+            config = MATMUL.decode(widest.row((widest.workers == workers).argmax()))
+            assert MATMUL.launcher(problem, config, device)(*operands).shape[-1] == problem.N
+        assert widest.workers.max() == min(most, chip_workers(chip))
 
 
 def captured(ttnn, run):

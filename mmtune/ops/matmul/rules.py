@@ -215,8 +215,10 @@ def dram_sharded(p: Problem, chip: Chip, c: Table) -> Any:
     blocks = ((width % c.in0_block_w == 0) | spans_shards) & (not p.transpose_a)
     # A bank past N is left out, but a reader past N in a bank that is used is refused.
     share, padding = bank_width // np.maximum(c.workers, 1), -p.Nt % bank_width
+    # Extra readers take cores that hold neither A nor a first reader, and the first ones may be anywhere.
+    room = cores + chip.dram_banks * c.workers <= chip.cores
     workers = (c.workers == 1) | (
-        (c.workers <= chip_workers(chip)) & (share * c.workers == bank_width) & (padding < share)
+        (c.workers <= chip_workers(chip)) & (share * c.workers == bank_width) & (padding < share) & room
     )
     return ~family | (b & (a | (c.move_a > 0)) & (out | (c.move_out > 0)) & split & blocks & workers)
 
