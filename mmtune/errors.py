@@ -1,6 +1,7 @@
 """The errors that mmtune raises on purpose."""
 
 import difflib
+import math
 from collections.abc import Iterable
 
 
@@ -18,6 +19,14 @@ class LabelError(ShapeError, InputError):
 
 class NoConfigError(RuntimeError):
     """No candidate passes the rules, which in practice means that L1 is full."""
+
+
+class AccuracyError(NoConfigError):
+    """Some candidates are valid, but none is within the error that is allowed."""
+
+    def __init__(self, message: str, best_error: float = math.inf) -> None:
+        super().__init__(message)
+        self.best_error = best_error
 
 
 class CardLostError(RuntimeError):

@@ -19,7 +19,7 @@ from mmtune.ops.chip import Chip, ttnn_version
 from mmtune.ops.table import Array, Table
 
 P = TypeVar("P")
-RuleKind: TypeAlias = Literal["check", "hazard", "request"]
+RuleKind: TypeAlias = Literal["check", "hazard", "request", "accuracy"]
 Config: TypeAlias = dict[str, Any]
 """A candidate in the op's own words, as JSON. `{"family": "default"}` leaves the choice to the library."""
 
@@ -32,7 +32,8 @@ class Rule(Generic[P]):
     """A mask over the candidates, or one bool for all of them."""
     kind: RuleKind = "check"
     """A check mirrors a refusal. A hazard is accepted by some release, then hangs or computes garbage. A request is the
-    caller's own limit, of which the library knows nothing."""
+    caller's own limit, of which the library knows nothing. An accuracy rule keeps a pick as accurate as the plain call,
+    and has no say in how fast a config that someone timed is."""
 
 
 @dataclass(frozen=True)
@@ -141,6 +142,24 @@ class Op(ABC, Generic[P]):
     def position(self, problem: P) -> Sequence[float]:
         """Coordinates in which problems within about 1 of each other behave alike."""
         return [math.log2(max(size, 1)) / 2 for size in self.shape(problem)]
+
+    # Accuracy. Errors are relative L2, against the exact result from the stored operands.
+
+    def error(self, problem: P, chip: Chip, candidates: Table) -> Array | None:
+        """Return each candidate's modelled error, or None if the op has no error model."""
+        return None
+
+    def plain_error(self, problem: P, chip: Chip) -> float | None:
+        """Return the modelled error of the library's own call."""
+        return None
+
+    def allowed_error(self, problem: P, baseline_error: float) -> float:
+        """Return the largest error that a winner may have, given what was measured for the baseline."""
+        return math.inf
+
+    def stand_ins(self, problem: P) -> Sequence[P]:
+        """List the problems whose winners and denied configs apply to this one, in order of preference."""
+        return [problem]
 
     # The device
 

@@ -37,6 +37,10 @@ class Decision:
     """For a measured pick: time_ns, noise, timed, space_size and ties."""
     placements: dict[str, str] = field(default_factory=dict)
     """On a mesh: how a, b and out lie along each axis during and after the product. The problem is one chip's."""
+    predicted_error: float | None = None
+    """The modelled relative L2 error of the result. None if the op has no error model."""
+    plain_error: float | None = None
+    """The same for the plain ttnn call."""
 
     @property
     def op(self) -> str:
@@ -58,6 +62,8 @@ class Decision:
             "problem": vars(self.problem),
             "chip": vars(self.chip),
             **{name: getattr(self, name) for name in ("op", "family", "config", "basis", "reason", "predicted_ns")},
+            "predicted_error": self.predicted_error,
+            "plain_error": self.plain_error,
             "predicted_is": "modelled",
             "measurement": self.measurement or None,
             "extrapolating": self.extrapolating,

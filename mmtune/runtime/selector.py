@@ -69,6 +69,7 @@ def decide(
 
     config, time_ns = op.decode(chosen.candidates.row(index)), float(chosen.time_ns[index])
     terms = {name: value for name, value in chosen.terms.row(index).items() if not name.endswith("_ns")}
+    errors = op.error(problem, chip, chosen.candidates.take(slice(index, index + 1)))
     return Decision(
         op.name,
         problem,
@@ -83,6 +84,8 @@ def decide(
         bottleneck=max(terms, key=terms.__getitem__, default=""),
         runners_up=tuple((other, float(ranking.time_ns[i])) for other, i in leaders if other != config)[:RUNNERS_UP],
         measurement=measurement,
+        predicted_error=None if errors is None else float(errors[0]),
+        plain_error=op.plain_error(problem, chip),
     )
 
 

@@ -79,7 +79,7 @@ def _matmul(row: Row) -> Case:
         "bias": row.flag("has_bias"),
     }
     known = assumed | {name: value for name, value in stated.items() if value is not None}
-    problem = ops.get("matmul").problem_type(*(row.whole(name) for name in "MKN"), **known)
+    problem = ops.get("matmul").problem_type(*(row.whole(name) for name in "MKN"), **known).with_fixed_precision()
     chip = chip_named(row.text("arch"), row.text("board"), (row.whole("grid_x"), row.whole("grid_y")))
     return Case("matmul", problem, chip, cased(fields) | {"family": family})
 

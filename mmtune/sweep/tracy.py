@@ -106,7 +106,7 @@ def _case(row: Row, arch: str) -> Case:
         math_approx=bool(_flag(compute, "math_approx_mode")),
     )
     config = _config(attributes, minimal="minimal" in row.text("OP CODE").lower())
-    return Case("matmul", problem, _chip(row, arch), config)
+    return Case("matmul", problem.with_fixed_precision(), _chip(row, arch), config)
 
 
 def _chip(row: Row, arch: str) -> Chip:

@@ -10,12 +10,13 @@ import numpy as np
 from mmtune.errors import InputError
 from mmtune.ops.base import Config, Op
 from mmtune.ops.chip import Chip, chip_of
+from mmtune.ops.matmul import accuracy, budget, cost, features, l1, launch, presets, space
 from mmtune.ops.matmul import config as configs
-from mmtune.ops.matmul import cost, features, l1, launch, presets, space
+from mmtune.ops.matmul import operands as gate_operands
 from mmtune.ops.matmul.candidate import DRAM_SHARDED, IN0, IN1, REUSE, TWO_D, Candidate
 from mmtune.ops.matmul.problem import ChipsChoice, Problem
 from mmtune.ops.matmul.rules import RULES
-from mmtune.ops.table import Table
+from mmtune.ops.table import Array, Table
 from mmtune.ops.tensors import DRAM
 
 __all__ = ["Matmul", "Problem"]
@@ -25,7 +26,7 @@ class Matmul(Op[Problem]):
     name = "matmul"
     problem_type = Problem
     params = Candidate._fields
-    rules = RULES
+    rules = (*RULES, *budget.RULES)
     plain_rules = ("k_blocks", "nested_blocks")
     constants = cost.CONSTANTS
     monotone = features.MONOTONE
@@ -39,13 +40,27 @@ class Matmul(Op[Problem]):
     work = staticmethod(cost.work)
     estimate = staticmethod(cost.estimate)
     features = staticmethod(features.features)
-    operands = staticmethod(launch.operands)
-    reference = staticmethod(launch.reference)
+    operands = staticmethod(gate_operands.operands)
+    reference = staticmethod(gate_operands.reference)
     code = staticmethod(launch.code)
     presets = staticmethod(presets.problems)
 
     def contenders(self, problem: Problem, chip: Chip) -> Table:
         return space.candidates(problem, chip, space.BEAM)
+
+    def error(self, problem: Problem, chip: Chip, candidates: Table) -> Array:
+        return accuracy.error(problem, candidates)
+
+    def plain_error(self, problem: Problem, chip: Chip) -> float:
+        return budget.plain_error(problem, chip)
+
+    def allowed_error(self, problem: Problem, baseline_error: float) -> float:
+        return problem.max_error or budget.FACTOR * baseline_error
+
+    def stand_ins(self, problem: Problem) -> Sequence[Problem]:
+        """A config that keeps the plain call's compute config serves a caller who left that open, too."""
+        unlimited = replace(problem, max_error=None)
+        return list(dict.fromkeys([problem, unlimited, problem.with_fixed_precision()]))
 
     def shape(self, problem: Problem) -> tuple[int, ...]:
         """In tiles, with a batch that only A has folded into M: such problems run the same programs."""

@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from mmtune.ops.chip import Chip
 from mmtune.ops.matmul.problem import Problem
-from mmtune.ops.table import ceil_div
+from mmtune.ops.table import Array, Table, ceil_div
 
 FAMILIES = ("2d", "1d_in0", "1d_in1", "reuse", "dram_sharded", "minimal", "multicore")
 TWO_D, IN0, IN1, REUSE, DRAM_SHARDED, MINIMAL, MULTICORE = range(len(FAMILIES))
@@ -37,6 +39,20 @@ class Candidate(NamedTuple):
     """The family can't write the layout that was asked for, so its output is moved there."""
     is_default: int = 0
     """ttnn chooses. The other columns then hold our model of its choice."""
+    adds_fp32_acc: int = 0
+    """It turns fp32 accumulation on, for a caller who gave no compute config."""
+    new_phases: int = 0
+    """The fidelity that it chooses for such a caller, from 1 for LoFi to 4 for HiFi4. Zero keeps the problem's."""
+
+
+def fp32_acc(p: Problem, c: Table) -> Array | bool:
+    """Tell which candidates accumulate in fp32."""
+    return bool(p.fp32_dest_acc) or c.adds_fp32_acc > 0
+
+
+def phases(p: Problem, c: Table) -> Array:
+    """Return each candidate's fidelity, as passes of the matrix unit."""
+    return np.where(c.new_phases, c.new_phases, p.phases)
 
 
 def minimal_split(p: Problem, grid_x: int, grid_y: int) -> tuple[int, int]:

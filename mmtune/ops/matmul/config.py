@@ -21,11 +21,13 @@ from mmtune.ops.matmul.candidate import (
     minimal_split,
 )
 from mmtune.ops.matmul.default import matmul_default, minimal_default
-from mmtune.ops.matmul.problem import Problem
+from mmtune.ops.matmul.problem import FIDELITIES, Problem
 from mmtune.ops.table import ceil_div, divisors
 from mmtune.ops.tensors import DRAM, MAX_SIZE
 
 GRID = "compute_with_storage_grid_size"
+COMPUTE = "compute"
+"""The key of a config's changes to the compute config."""
 MOVES = ("move_a", "move_b", "move_out")
 DEFAULTS = ("default", "default_core_grid", "minimal_default")
 _SPLIT = ("in0_block_w", "per_core_M", "per_core_N")
@@ -43,6 +45,11 @@ def decode(row: Mapping[str, int]) -> Config:
     family, moves = row["family"], {name: True for name in MOVES if row[name]}
     if row["is_default"]:
         return {"family": "default", **moves}
+    compute: Config = {}
+    if row["adds_fp32_acc"]:
+        compute["fp32_dest_acc_en"] = True
+    if row["new_phases"]:
+        compute["math_fidelity"] = FIDELITIES[row["new_phases"] - 1]
     fields: Config = {GRID: [row["grid_x"], row["grid_y"]]}
     if family == MINIMAL:
         fields |= {word: row[column] for word, column in _MINIMAL_WORDS.items()}
@@ -55,6 +62,8 @@ def decode(row: Mapping[str, int]) -> Config:
         fields |= {name: row[name] for name in ("out_block_h", "out_block_w")}
         fields |= {"transpose_mcast": bool(row["transpose_mcast"])} if family == TWO_D else {"mcast_in0": family == IN0}
         fields["fuse_batch"] = bool(row["fuse_batch"])
+    if compute:
+        fields[COMPUTE] = compute
     return {"family": FAMILIES[family], **fields, **moves}
 
 
@@ -66,8 +75,24 @@ def encode(p: Problem, chip: Chip, config: Config) -> Candidate:
     elif name not in FAMILIES:
         raise unknown("family", name, (*FAMILIES[:MULTICORE], *DEFAULTS))
     else:
-        found = _explicit(p, chip, FAMILIES.index(name), config)
+        run = as_computed(p, config)
+        found = _explicit(run, chip, FAMILIES.index(name), config)._replace(
+            adds_fp32_acc=int(run.fp32_dest_acc != p.fp32_dest_acc),
+            new_phases=0 if run.phases == p.phases else run.phases,
+        )
     return _tightened(p, found._replace(**moves))
+
+
+def as_computed(p: Problem, config: Config) -> Problem:
+    """Return the problem with the changes that the config makes to the compute config."""
+    compute = config.get(COMPUTE)
+    if not compute:
+        return p
+    if not isinstance(compute, dict):
+        raise InputError(f"{COMPUTE} is {compute!r}, not an object with math_fidelity or fp32_dest_acc_en")
+    fidelity = str(compute.get("math_fidelity", p.fidelity))
+    fp32_dest_acc = bool(p.fp32_dest_acc or compute.get("fp32_dest_acc_en"))
+    return replace(p, fidelity=fidelity, fp32_dest_acc=fp32_dest_acc)
 
 
 def as_moved(p: Problem, move_a: int, move_b: int, move_out: int) -> Problem:

@@ -112,6 +112,7 @@ def _place(memory: Memory) -> int:
 def work(x: Table) -> Table:
     """Count what each candidate does. Nothing here depends on a fitted constant."""
     where, family = np.where, x.family
+    x = x | Table(phases=where(x.new_phases, x.new_phases, x.phases), fp32_acc=np.maximum(x.fp32_acc, x.adds_fp32_acc))
     two_d, in0, in1, minimal = family == TWO_D, family == IN0, family == IN1, family == MINIMAL
     dram, multicore = family == DRAM_SHARDED, family == MULTICORE
     alone = (family == REUSE) | multicore  # each core fetches both of its operands

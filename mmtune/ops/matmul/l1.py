@@ -3,7 +3,7 @@
 import numpy as np
 
 from mmtune.ops.chip import Chip, ttnn_is_at_least
-from mmtune.ops.matmul.candidate import DRAM_SHARDED, IN0, IN1, MINIMAL, MULTICORE, REUSE, TWO_D
+from mmtune.ops.matmul.candidate import DRAM_SHARDED, IN0, IN1, MINIMAL, MULTICORE, REUSE, TWO_D, fp32_acc
 from mmtune.ops.matmul.problem import Problem
 from mmtune.ops.table import Array, Table, ceil_div
 
@@ -43,7 +43,7 @@ def buffer_bytes(p: Problem, chip: Chip, c: Table) -> Array:
 
     # Partial sums share the output's buffer when they have its format.
     in_bf16 = minimal | (bool(p.packer_l1_acc) & (steps > 1))
-    partial_tile = 4096 if p.fp32_dest_acc else np.where(in_bf16, 2048, out_tile)
+    partial_tile = np.where(fp32_acc(p, c), 4096, np.where(in_bf16, 2048, out_tile))
     own_partials = (minimal | (partial_tile != out_tile)) & (family != MULTICORE)
     out = h * w * (1 + (family >= MINIMAL))
     if p.out.sharded:

@@ -1,14 +1,14 @@
 """Run a config through ttnn's public ops, or write the same call as code to paste."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mmtune.ops.base import Config
 from mmtune.ops.chip import Chip, ttnn_is_at_least
-from mmtune.ops.matmul.config import GRID, MOVES
+from mmtune.ops.matmul.config import COMPUTE, GRID, MOVES, as_computed
 from mmtune.ops.matmul.problem import Problem
-from mmtune.ops.tensors import DRAM, Memory, make_tensor, memory_named, repeated
+from mmtune.ops.tensors import DRAM, Memory, memory_named, repeated
 
 _CONFIG_CLASSES = {
     "2d": "MatmulMultiCoreReuseMultiCastProgramConfig",
@@ -113,9 +113,10 @@ def _moves(p: Problem, chip: Chip, config: Config) -> dict[str, list[Call]]:
 
 
 def _keywords(p: Problem, chip: Chip, config: Config) -> dict[str, Any]:
+    p = as_computed(p, config)
     family = config["family"]
     activation = _activation_call(p.activation) if p.activation else None
-    fields = {k: v for k, v in config.items() if k not in ("family", "in0_shard_cores", *MOVES)}
+    fields = {k: v for k, v in config.items() if k not in ("family", "in0_shard_cores", COMPUTE, *MOVES)}
     if GRID in fields:
         fields[GRID] = Call("CoreCoord", tuple(fields[GRID]))
     if fields.get("num_workers_per_dram_bank") == 1:
@@ -224,24 +225,3 @@ def code(p: Problem, chip: Chip, config: Config) -> str:
     lines.append(f"out = {Call(function(p, config), operands, bias | _keywords(p, chip, config))!r}")
     move("out", "out")
     return "\n".join(lines)
-
-
-def operands(p: Problem, device: Any, seed: int | None) -> Sequence[Any]:
-    """A, B and any bias. B is scaled so that the product has unit variance and an activation still matters."""
-    a_shape = (p.batch_a, *((p.K, p.M) if p.transpose_a else (p.M, p.K)))
-    b_shape = (p.batch_b, *((p.N, p.K) if p.transpose_b else (p.K, p.N)))
-    wanted = [(a_shape, p.a_dtype, p.a, 1.0), (b_shape, p.b_dtype, p.b, p.K**-0.5)]
-    extra = [((1, p.N), str(p.bias), memory_named(DRAM), 1.0)] if p.bias else []
-    return [
-        make_tensor(shape, dtype, memory, device, None if seed is None else seed + index, std)
-        for index, (shape, dtype, memory, std) in enumerate([*wanted, *extra])
-    ]
-
-
-def reference(p: Problem, /, *tensors: Any) -> Any:
-    import torch
-
-    a, b, *bias = tensors
-    out = (a.mT if p.transpose_a else a) @ (b.mT if p.transpose_b else b)
-    out = out + bias[0] if bias else out
-    return getattr(torch.nn.functional, p.activation.removesuffix("_approx"))(out) if p.activation else out

@@ -1,8 +1,9 @@
 """A matmul problem: everything about a call that the tuner may not change."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from numbers import Real
 
 from mmtune.errors import InputError, unknown
 from mmtune.ops.chip import WORMHOLE, Chip
@@ -11,6 +12,9 @@ from mmtune.ops.tensors import DRAM, TILE_BYTES, Memory, check_sizes, dtype_name
 FIDELITIES = ("LoFi", "HiFi2", "HiFi3", "HiFi4")
 ACTIVATIONS = ("relu", "relu6", "gelu", "gelu_approx", "silu", "sigmoid", "tanh")
 MAX_TENSOR_BYTES = 2**36
+DEST_TILES = 8
+DEST_TILES_FP32 = 4
+"""The tiles that the destination registers hold, in 16 bits and in 32."""
 
 
 class ChipsChoice(str):
@@ -48,13 +52,21 @@ class Problem:
     math_approx: bool = False
     core_grid: str = ""
     """Such as 8x4: the cores that the pick is confined to."""
+    open_precision: bool = False
+    """The caller gave no compute config. The fields above hold the plain call's, and a candidate may change them."""
+    max_error: float | None = None
+    """The relative L2 error that is allowed. Without it, the plain call's error sets the budget."""
 
     def __post_init__(self) -> None:
         check_sizes(M=self.M, K=self.K, N=self.N, batch_a=self.batch_a, batch_b=self.batch_b)
         a_dtype = dtype_named(self.a_dtype)
         b_dtype, out_dtype = dtype_named(self.b_dtype or a_dtype), dtype_named(self.out_dtype or a_dtype)
         fp32_out = out_dtype == "FLOAT32"
+        states_accumulation = self.fp32_dest_acc is not None or self.packer_l1_acc is not None
+        states_precision = self.fidelity or states_accumulation or self.dst_full_sync or self.math_approx
         vars(self).update(
+            open_precision=self.open_precision or not states_precision,
+            max_error=checked_max_error(self.max_error),
             a_dtype=a_dtype,
             b_dtype=b_dtype,
             out_dtype=out_dtype,
@@ -86,7 +98,13 @@ class Problem:
         words = [f"[{a}{self.M}x{self.K}] x [{b}{self.K}x{self.N}]", f"{self.a_dtype}*{self.b_dtype}", self.fidelity]
         words += [f"{name}={value}" for name in ("a_mem", "b_mem", "out_mem") if (value := getattr(self, name)) != DRAM]
         words += [name for name in ("transpose_a", "transpose_b", "bias") if getattr(self, name)]
+        if self.max_error:
+            words.append(f"max_error={self.max_error:g}")
         return " ".join([*words, self.activation]).strip()
+
+    def with_fixed_precision(self) -> "Problem":
+        """Return the problem of a caller who passes this compute config, and states no error."""
+        return replace(self, open_precision=False, max_error=None)
 
     @property
     def Mt(self) -> int:
@@ -144,7 +162,7 @@ class Problem:
     @property
     def dest_tiles(self) -> int:
         """The largest subblock. Full sync would allow twice as many tiles, which are not tried."""
-        return 4 if self.fp32_dest_acc else 8
+        return DEST_TILES_FP32 if self.fp32_dest_acc else DEST_TILES
 
     def grid(self, chip: Chip) -> tuple[int, int]:
         """The cores that a candidate may use."""
@@ -152,6 +170,15 @@ class Problem:
             return chip.grid_x, chip.grid_y
         x, y = map(int, self.core_grid.split("x"))
         return min(x, chip.grid_x), min(y, chip.grid_y)
+
+
+def checked_max_error(value: object) -> float | None:
+    """Raise InputError unless the value is a relative error, or None."""
+    if value is None:
+        return None
+    if not isinstance(value, Real) or not 0 < float(value) < 1:
+        raise InputError(f"max_error is {value!r}; give a relative error between 0 and 1, such as 0.01")
+    return float(value)
 
 
 @lru_cache(maxsize=256)

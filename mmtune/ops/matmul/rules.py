@@ -10,9 +10,9 @@ import numpy as np
 
 from mmtune.ops.base import Rule, RuleKind
 from mmtune.ops.chip import BLACKHOLE, Chip, ttnn_is_at_least
-from mmtune.ops.matmul.candidate import DRAM_SHARDED, IN0, IN1, MINIMAL, MULTICORE, REUSE, TWO_D
+from mmtune.ops.matmul.candidate import DRAM_SHARDED, IN0, IN1, MINIMAL, MULTICORE, REUSE, TWO_D, fp32_acc
 from mmtune.ops.matmul.l1 import peak_bytes
-from mmtune.ops.matmul.problem import Problem
+from mmtune.ops.matmul.problem import DEST_TILES, DEST_TILES_FP32, Problem
 from mmtune.ops.table import Table, ceil_div
 from mmtune.ops.tensors import Memory
 
@@ -64,7 +64,7 @@ def nested_blocks(p: Problem, chip: Chip, c: Table) -> Any:
 
 @rule("a subblock fits the destination registers: 8 tiles, or 4 with fp32 accumulation")
 def dest_registers(p: Problem, chip: Chip, c: Table) -> Any:
-    return c.out_subblock_h * c.out_subblock_w <= p.dest_tiles
+    return c.out_subblock_h * c.out_subblock_w <= np.where(fp32_acc(p, c), DEST_TILES_FP32, DEST_TILES)
 
 
 @rule("the grid is within the chip's; minimal_matmul needs 2x2")

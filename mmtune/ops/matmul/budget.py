@@ -1,0 +1,91 @@
+"""The error budget: what the plain call reaches, and which candidates stay close enough to that."""
+
+from functools import lru_cache
+
+from mmtune.ops.base import Rule
+from mmtune.ops.chip import WORMHOLE, Chip
+from mmtune.ops.matmul import accuracy
+from mmtune.ops.matmul.candidate import MINIMAL, Candidate, fp32_acc, phases
+from mmtune.ops.matmul.config import as_moved
+from mmtune.ops.matmul.default import matmul_default
+from mmtune.ops.matmul.problem import FIDELITIES, Problem
+from mmtune.ops.table import Array, Table
+from mmtune.ops.tensors import TILE
+
+FACTOR = 1.3
+"""A pick's error is at most this many times the plain call's, unless the caller states `max_error`."""
+MODELLED_FACTOR = 1.2
+"""The same limit as the error model applies it. The rest is room for that model to be wrong."""
+HIFI4_PHASES = FIDELITIES.index("HiFi4") + 1
+
+
+@lru_cache(maxsize=64)
+def plain_error(p: Problem, chip: Chip) -> float:
+    """Model the error of `ttnn.matmul` with no program config.
+
+    ttnn may refuse a sharded operand, and then the measure is its call on interleaved copies. Where it has more than
+    one way to be called, the most accurate counts.
+    """
+    interleaved = as_moved(p, p.a.sharded, p.b.sharded, p.out.sharded)
+    choices = [matmul_default(interleaved, chip)]
+    if p.core_grid:
+        choices.append(matmul_default(interleaved, chip, p.grid(chip)))
+    if p.a.sharded and not p.b.sharded:
+        choices.append(matmul_default(p, chip))
+    return float(accuracy.error(p, Table.of_rows(Candidate._fields, choices)).min())
+
+
+def limit(p: Problem, chip: Chip) -> float:
+    """Return the largest modelled error that a pick may have."""
+    return p.max_error or MODELLED_FACTOR * plain_error(p, chip)
+
+
+def error_budget(p: Problem, chip: Chip, c: Table) -> Array:
+    return accuracy.error(p, c) <= limit(p, chip)
+
+
+def k_padding(p: Problem, chip: Chip, c: Table) -> Array | bool:
+    return p.K % TILE == 0 or c.family != MINIMAL
+
+
+def compute_config(p: Problem, chip: Chip, c: Table) -> Array | bool:
+    keeps_fidelity = c.new_phases == 0
+    if not p.open_precision:
+        return keeps_fidelity & (c.adds_fp32_acc == 0)
+    return p.max_error is not None or keeps_fidelity
+
+
+def wormhole_hifi4(p: Problem, chip: Chip, c: Table) -> Array | bool:
+    if chip.arch != WORMHOLE or not p.open_precision:
+        return True
+    as_plain = (c.new_phases == 0) & (c.adds_fp32_acc == 0)
+    has_the_bug = (phases(p, c) == HIFI4_PHASES) & fp32_acc(p, c)
+    return as_plain | ~has_the_bug
+
+
+RULES: list[Rule[Problem]] = [
+    Rule(
+        "error_budget",
+        f"the modelled error is within max_error, or else safely within {FACTOR}x the plain call's",
+        error_budget,
+        "accuracy",
+    ),
+    Rule(
+        "k_padding",
+        "minimal_matmul sums K's tile padding, which other ops leave dirty, so K is whole tiles (#39270)",
+        k_padding,
+        "accuracy",
+    ),
+    Rule(
+        "compute_config",
+        "a caller's compute config is kept whole, and the fidelity changes only under max_error",
+        compute_config,
+        "request",
+    ),
+    Rule(
+        "wormhole_hifi4",
+        "Wormhole's HiFi4 with fp32 accumulation gets rare elements wrong, so mmtune never chooses it (#38306)",
+        wormhole_hifi4,
+        "hazard",
+    ),
+]
