@@ -10,7 +10,16 @@ from mmtune.errors import ShapeError
 from mmtune.runtime import api, local, mesh, operands
 
 _TERM = r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*"
-_KEYWORDS = {"device", "dtype", "memory_config", "compute_kernel_config", "core_grid", "activation", "weight_dtype"}
+_KEYWORDS = {
+    "device",
+    "dtype",
+    "memory_config",
+    "compute_kernel_config",
+    "core_grid",
+    "activation",
+    "weight_dtype",
+    "max_error",
+}
 Labels = list[Any]
 """A letter for each dim, or a negative number for one under the ellipsis."""
 

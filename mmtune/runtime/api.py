@@ -8,6 +8,7 @@ import ttnn
 from mmtune.errors import InputError, ShapeError
 from mmtune.ops import resources
 from mmtune.ops.chip import chip_of
+from mmtune.ops.matmul.problem import checked_max_error
 from mmtune.runtime import advice, local, mesh, operands, plan, warm, weights
 from mmtune.runtime import placement as placing
 from mmtune.runtime.advice import Advice
@@ -36,12 +37,16 @@ def matmul(
     transpose_a: bool = False,
     transpose_b: bool = False,
     weight_dtype: Any = None,
+    max_error: float | None = None,
 ) -> Any:
     """`torch.matmul` on a Tenstorrent chip or mesh, on the fastest valid config that is known.
 
     Each operand is a ttnn or a torch tensor. The result is a ttnn tensor if either is one.
+    `max_error` is the relative L2 error that is allowed. Without it, the plain ttnn call's error sets the budget.
     """
-    fields = transpose_a, transpose_b, activation, dtype, memory_config, compute_kernel_config, core_grid
+    if max_error is not None:
+        max_error = checked_max_error(max_error)
+    fields = transpose_a, transpose_b, activation, dtype, memory_config, compute_kernel_config, core_grid, max_error
     options = tuple.__new__(Options, fields)  # a third of the constructor's time
     where = None if placements is out_placement is None else _where(placements, out_placement)
     if out is device is weight_dtype is None and (result := warm.run(input, other, bias, options, where)) is not None:
@@ -146,10 +151,12 @@ def call_for(
     placements: Any = None,
     out_placement: Any = None,
     weight_dtype: Any = None,
-    **options: Any,
+    max_error: float | None = None,
+    **keywords: Any,
 ) -> tuple[Call, Any]:
     """The worked-out call for `matmul`'s arguments, and its device."""
-    return _call(a, b, bias, _into(out, Options(**options)), device, placements, out_placement, weight_dtype)
+    options = Options(max_error=checked_max_error(max_error), **keywords)
+    return _call(a, b, bias, _into(out, options), device, placements, out_placement, weight_dtype)
 
 
 def _needs_gradient(*tensors: Any) -> bool:

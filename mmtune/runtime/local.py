@@ -32,17 +32,19 @@ class Options(NamedTuple):
     memory_config: Any = None
     compute_kernel_config: Any = None
     core_grid: Any = None
+    max_error: float | None = None
 
     def key(self) -> tuple[Any, ...]:
-        compute, grid = self[5:]
+        compute, grid = self[5:7]
         if compute is None and grid is None:
             return self
         # Both are mutable and hash by identity.
-        return (*self[:5], None if compute is None else _compute_fields(compute), grid and grid_size(grid))
+        compute_fields = None if compute is None else _compute_fields(compute)
+        return (*self[:5], compute_fields, grid and grid_size(grid), self.max_error)
 
     def frozen(self) -> "Options":
         """With copies of what the caller could change later."""
-        compute, grid = self[5:]
+        compute, grid = self[5:7]
         fields = compute and dict(zip(_COMPUTE, _compute_fields(compute), strict=True))
         return self._replace(
             compute_kernel_config=compute and ttnn.WormholeComputeKernelConfig(**fields),
@@ -93,6 +95,8 @@ def pick_for(a: Any, b: Any, bias: Any, options: Options, may_time: bool = True)
     problem = problem_of(a, b, bias, options)
     if _is_tuned(a, b):
         decision = tune.decide(op, problem, chip, device, may_time)
+    elif options.max_error is not None:
+        raise InputError("max_error= needs 32x32 tiles, the only ones whose error is modelled; leave it out")
     else:
         reason = "only 32x32 tiles are tuned"
         decision = Decision(op.name, problem, chip, {"family": "default"}, "default", reason, float("nan"))
@@ -187,7 +191,9 @@ def problem_fields(options: Options) -> dict[str, Any]:
     for name, kind in (("dtype", ttnn.DataType), ("memory_config", ttnn.MemoryConfig), ("activation", str)):
         if not isinstance(value := getattr(options, name), kind | None):
             raise TypeError(f"{name}= must be a {'name' if kind is str else f'ttnn.{kind.__name__}'}, not {value!r}")
-    fields = {
+    fields: dict[str, Any] = {
+        "open_precision": options.compute_kernel_config is None,
+        "max_error": options.max_error,
         "out_dtype": options.dtype.name if options.dtype else "",
         "out_mem": DRAM if options.memory_config is None else str(Memory.from_ttnn(options.memory_config)),
         "activation": options.activation or "",
@@ -205,13 +211,15 @@ def problem_fields(options: Options) -> dict[str, Any]:
 
 def problem_of(a: Any, b: Any, bias: Any, options: Options) -> Problem:
     (M, K), (_, N) = matrix(tuple(a.shape), options.transpose_a), matrix(tuple(b.shape), options.transpose_b)
-    if options.compute_kernel_config is None:  # asked of ttnn, so that it follows the installed release
+    open_precision = options.compute_kernel_config is None
+    if open_precision:  # asked of ttnn, so that it follows the installed release
         plain = ttnn.MatmulParams()
         plain.output_dtype = options.dtype or a.dtype
         options = options._replace(
             compute_kernel_config=ttnn.create_matmul_attributes(a, b, plain, []).compute_kernel_config
         )
     fields: dict[str, Any] = problem_fields(options) | {
+        "open_precision": open_precision,
         "transpose_a": options.transpose_a,
         "transpose_b": options.transpose_b,
     }

@@ -272,7 +272,9 @@ def _fused(request: Request, plan: Plan) -> Iterator[Plan]:
     except InputError:  # sizes that the fused op doesn't take
         return
     artifact = settings.artifact_for(op.name, mesh.chip.arch)
-    if problem.local("") != local or not artifact or entry_key(mesh.chip.key, to_json(problem)) not in artifact.winners:
+    if problem.local("") != local.with_fixed_precision():
+        return
+    if not artifact or entry_key(mesh.chip.key, to_json(problem)) not in artifact.winners:
         return
     if (fused := selector.decide(op, problem, mesh.chip, artifact)).basis == "measured":
         step = Step(kind, fused.measurement["time_ns"], measured=True)

@@ -56,7 +56,16 @@ def request_named(p: matmul.Problem, mesh: Mesh, a_on: str, b_on: str, out_on: s
     if p.transpose_a or p.transpose_b or p.a.sharded or p.b.sharded:
         raise InputError("a mesh plan is explained for plain interleaved operands; add --mesh 1x1 for one chip's share")
     a, b, out = (p.batch_a, p.M, p.K), (p.batch_b, p.K, p.N), (p.batch, p.M, p.N)
-    names = ("out_dtype", "out_mem", "activation", "fidelity", "fp32_dest_acc", "packer_l1_acc", "core_grid")
+    names: tuple[str, ...] = (
+        "out_dtype",
+        "out_mem",
+        "activation",
+        "fidelity",
+        "fp32_dest_acc",
+        "packer_l1_acc",
+        "core_grid",
+    )
+    names += ("open_precision", "max_error")
     return Request(
         mesh,
         Operand(a, p.a_dtype, p.a_mem, placement_named("a", a_on, a, mesh.shape)),
