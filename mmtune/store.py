@@ -13,6 +13,7 @@ from mmtune.ops import Chip
 
 FORMAT = 1
 FAILED = ("wrong", "hang", "crash")
+"""The statuses that deny a config. One that is merely `inaccurate` may suit a caller with another budget."""
 CHIP_COLUMNS = ("board", "arch", "grid_x", "grid_y", "dram_banks", "l1_bytes")
 SCHEMA: dict[str, Any] = {
     "format": pl.Int16,
@@ -83,7 +84,11 @@ def read(paths: Sequence[Path], op: str | None = None) -> pl.DataFrame:
             f"no {op + ' ' if op else ''}measurements in {where}; run `mmtune sweep` or `mmtune import` first"
         )
     if rows["id"].n_unique() < len(rows):  # of two sweeps' rows for one config, a failure counts, then the most samples
-        worth = [~pl.col("status").is_in(FAILED), -pl.col("samples_ns").list.len().cast(pl.Int64)]
+        worth = [
+            ~pl.col("status").is_in(FAILED),
+            pl.col("status") != "inaccurate",
+            -pl.col("samples_ns").list.len().cast(pl.Int64),
+        ]
         rows = rows.sort(*worth, "status", "time_ns", "source").unique("id", keep="first", maintain_order=True)
     return rows.sort("problem_id", "id")
 

@@ -2,6 +2,7 @@
 
 import os
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,7 +10,8 @@ from problems import MATMUL, call, loaded, one_of_each_family
 
 import mmtune
 from mmtune.ops.chip import chip_of, stand_in
-from mmtune.ops.matmul import Problem
+from mmtune.ops.matmul import Problem, realistic
+from mmtune.ops.matmul.candidate import FAMILIES
 from mmtune.runtime import gate, ranker, settings, timers
 from mmtune.runtime.bench import Bench
 
@@ -17,6 +19,7 @@ pytestmark = [pytest.mark.sim, pytest.mark.card]
 SHARDS = {"a_mem": "l1_width", "b_mem": "dram_width", "out_mem": "l1_width"}
 PROBLEMS = {
     "ragged": Problem(200, 250, 300, bias=True),
+    "whole tiles": Problem(192, 256, 320, bias=True),
     "attention": Problem(96, 64, 96, 6, 6, transpose_b=True),
     "decode": Problem(32, 512, 768, b_dtype="bfp8", bias=True, **SHARDS),
 }
@@ -32,7 +35,49 @@ def test_the_best_of_every_family_passes_the_gate(ttnn, device, name):
     kinds = (ranked.family * 2 + ranked.transpose_mcast + 100 * ranked.is_default).tolist()
     configs = [MATMUL.decode(ranked.row(kinds.index(kind))) for kind in sorted(set(kinds))]
     assert [(config, bench.check(config)) for config in configs] == [(config, ("ok", "")) for config in configs]
-    assert {"ragged": "minimal", "attention": "reuse", "decode": "dram_sharded"}[name] in {c["family"] for c in configs}
+    expected = {"ragged": "2d", "whole tiles": "minimal", "attention": "reuse", "decode": "dram_sharded"}
+    assert expected[name] in {config["family"] for config in configs}
+
+
+def best_of_family(problem, chip, family, **columns):
+    """A config that ttnn accepts, whatever the accuracy rules say of it."""
+    c = MATMUL.candidates(problem, chip)
+    wanted = MATMUL.valid(problem, chip, c, "check") & (c.family == FAMILIES.index(family)) & (c.is_default == 0)
+    for name, value in columns.items():
+        wanted &= getattr(c, name) == value
+    return MATMUL.decode(c.take(wanted).row(0))
+
+
+def test_the_gate_catches_a_sum_over_tile_padding(ttnn, device):
+    config = best_of_family(Problem(64, 64, 64, fidelity="HiFi2"), chip_of(device), "minimal")
+    for K, status in ((64, "ok"), (50, "wrong")):
+        bench = Bench(MATMUL, Problem(64, K, 64, fidelity="HiFi2"), device, with_values=True)
+        assert bench.check(config)[0] == status
+
+
+def test_a_big_k_block_is_inaccurate_and_not_wrong(ttnn, device):
+    problem = Problem(32, 2048, 64, b_dtype="bfp8", fidelity="HiFi2")
+    config = best_of_family(problem, chip_of(device), "1d_in0", in0_block_w=2) | {"in0_block_w": 64}
+    assert Bench(MATMUL, problem, device, with_values=True).check(config)[0] == "inaccurate"
+    assert Bench(MATMUL, replace(problem, max_error=0.1), device, with_values=True).check(config)[0] == "ok"
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "bfp8"])
+def test_operands_keep_their_values_and_their_dirty_padding_in_every_layout(ttnn, device, dtype):
+    def padded(tensor):
+        return tensor.cpu().to_torch_with_padded_shape()
+
+    origins = set()
+    for seed in range(6):
+        made = []
+        for memory in ("dram", "L1_BLOCK_SHARDED:1x1 on 4", "dram_width"):
+            problem = MATMUL.concrete(Problem(40, 50, 32, a_dtype=dtype, a_mem=memory), chip_of(device))
+            a, origin = realistic.operands(problem, device, seed)[0]
+            made.append(torch.stack([padded(a), padded(MATMUL.operands(problem, device, seed)[0])]))
+            origins.add(origin)
+        assert all(torch.equal(made[0], other) for other in made)
+        assert all(tensor[..., 40:, :].any() for tensor in made[0])
+    assert len(origins) == (3 if dtype == "bf16" else 1)
 
 
 def test_picks_agree_with_fp32(ttnn, device):

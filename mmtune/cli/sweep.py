@@ -1,10 +1,11 @@
 """sweep, import, verify and audit. Each imports what it needs, so that the others start fast."""
 
 import json
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -29,6 +30,8 @@ from mmtune.runtime.search import EFFORTS
 
 if TYPE_CHECKING:
     from mmtune.sweep.runners import Runner
+    from mmtune.sweep.spec import Spec
+    from mmtune.sweep.supervisor import Target
 
 SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="A TOML file of problems.")]
 AnyBoard = Annotated[
@@ -38,6 +41,7 @@ Timer = Annotated[str | None, typer.Option(help="trace (the default), profiler, 
 Card = Annotated[str | None, typer.Option(help="The card to use and to reset, as tt-smi numbers them.")]
 Reset = Annotated[str | None, typer.Option(help="Run after a hang or a crash. Default: 'tt-smi -r {card}'.")]
 Timeout = Annotated[float, typer.Option(min=0.1, help="Seconds after which a config counts as hung.")]
+Shard = Annotated[str, typer.Option(metavar="I/N", help="Take the Ith of N even shares of the problems.")]
 Recording = Annotated[list[Path] | None, typer.Option("--replay", help="Measurements for --timer replay.")]
 Noise = Annotated[float, typer.Option(min=0, max=1, help="Relative noise added to replayed times.")]
 
@@ -63,7 +67,7 @@ def sweep(
     effort: Annotated[str, typer.Option(help="quick, normal or exhaustive.")] = "normal",
     max_configs: Annotated[int | None, typer.Option(min=1, help="The most configs to try on one problem.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count, and estimate the time.")] = False,
-    shard: Annotated[str, typer.Option(metavar="I/N", help="Take the Ith of N even shares of the problems.")] = "1/1",
+    shard: Shard = "1/1",
     ray: Annotated[
         str | None, typer.Option(metavar="[ADDRESS]", help="Run on a Ray cluster, or on this machine's cards.")
     ] = None,
@@ -197,16 +201,60 @@ def audit(
     limit: Annotated[int | None, typer.Option(min=1, help="Take only about this many of the problems.")] = None,
     as_json: AsJson = False,
     artifact: ArtifactFile = None,
+    with_values: Annotated[
+        bool, typer.Option("--values", help="Compare results with plain ttnn's, on a card or the simulator.")
+    ] = False,
+    shard: Shard = "1/1",
+    card: Card = None,
+    reset_command: Reset = None,
+    timeout: Timeout = 300,
 ) -> None:
-    """Hold the rules against the installed ttnn on a mock board. Exits with 1 if it refuses what they allow."""
+    """Hold the rules against the installed ttnn on a mock board. Exits with 1 if it refuses what they allow.
+
+    With --values, run real kernels instead, and exit with 1 if a result is wrong or over its error budget.
+    """
     from mmtune.sweep import audit as audits
-    from mmtune.sweep import spec
+    from mmtune.sweep import run, spec
+    from mmtune.sweep.supervisor import UNTIMED, Target
 
     loaded = spec.load(spec_file)
-    problems = loaded.problems[:: max(1, len(loaded.problems) // (limit or len(loaded.problems)))]
+    stride = max(1, len(loaded.problems) // (limit or len(loaded.problems)))
+    problems = list(run.shard(loaded.problems[::stride], shard))
+    if with_values:
+        target = Target(board_named(board).board, UNTIMED, card, reset_command, timeout)
+        passed = _audit_values(replace(loaded, problems=problems), target, artifact, as_json)
+        raise typer.Exit(not passed)
+    if card or reset_command:
+        raise InputError("a mock board has no card to name or reset; drop --card and --reset-command, or add --values")
     result = audits.audit(loaded.op, board, progress(problems, "problems", len(problems)), loaded.seed, artifact)
     if as_json:
         print_json(vars(result) | {"too_strict_share": result.too_strict_share})
     else:
         print(*result.lines(), sep="\n")
     raise typer.Exit(bool(result.refused))
+
+
+def _audit_values(spec: "Spec", target: "Target", artifact: Path | None, as_json: bool) -> bool:
+    """Print each problem as it finishes, then the totals. Returns whether the audit passed."""
+    from mmtune.sweep import values
+    from mmtune.sweep.supervisor import Supervisor
+
+    values.check_target(spec.op, target)
+    settings.artifact_for(spec.op.name, board_named(target.board).arch, artifact)  # a bad one is found early
+    supervisor = Supervisor(spec.op, target)
+    comparisons = []
+    try:
+        for problem in progress(spec.problems, "problems", len(spec.problems)):
+            comparison = values.compare(supervisor, problem, spec.seed, artifact)
+            comparisons.append(comparison)
+            print(*comparison.lines(), sep="\n", file=sys.stderr if as_json else sys.stdout, flush=True)
+    except BaseException:
+        supervisor.close(kill=True)
+        raise
+    supervisor.close()
+
+    if as_json:
+        print_json(values.report(comparisons))
+    else:
+        print(*values.summary(comparisons), sep="\n")
+    return values.passed(comparisons)

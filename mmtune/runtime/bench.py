@@ -46,7 +46,7 @@ class Bench:
         return self._calls[key]
 
     def check(self, config: Config) -> tuple[str, str]:
-        """A status, and its cause."""
+        """Return the config's status (`ok`, `refused`, `inaccurate` or `wrong`) and its cause."""
         if self.with_values and isinstance(self._baseline, str):
             return "refused", self._baseline  # not "wrong", which would deny a config that may be fine
         try:
@@ -61,9 +61,9 @@ class Bench:
         errors = gate.errors(result, self._reference)
         if not canary_lives:
             return "wrong", "it wrote past the end of its output"
-        return (
-            ("ok", "") if errors.within(self._baseline) else ("wrong", f"{errors}; the baseline has {self._baseline}")
-        )
+        modelled_error = gate.modelled_error(self.op, self.problem, self.chip(), config)
+        allowed_error = self.op.allowed_error(self.problem, max(self._baseline.l2, gate.ERROR_FLOOR))
+        return gate.verdict(errors, self._baseline, modelled_error, allowed_error)
 
     def time(self, config: Config, timer: str, samples: int) -> list[float]:
         return TIMERS[timer].run(self.device, self._call(config), samples)

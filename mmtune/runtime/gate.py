@@ -4,8 +4,10 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from mmtune.ops import Chip, Config, Op
+
 FACTOR = 4.0
-"""A config's errors may be this many times the baseline's. K blocking changes rounding by less."""
+"""A result is wrong if its errors are over this many times what rounding explains."""
 ERROR_FLOOR = 1e-5
 """Errors below this count as this, so that an exact baseline doesn't fail every other order of summing."""
 MAX_BASELINE_ERROR = 0.5
@@ -24,6 +26,27 @@ class Errors(NamedTuple):
 
     def __str__(self) -> str:
         return f"relative L2 {self.l2:.3g}, largest error {self.largest:.3g}"
+
+
+def modelled_error(op: Op[Any], problem: Any, chip: Chip, config: Config) -> float | None:
+    """Return a config's modelled relative L2 error, or None if the op has no error model."""
+    modelled = op.error(problem, chip, op.table(problem, chip, [config]))
+    return None if modelled is None else float(modelled[0])
+
+
+def verdict(found: Errors, baseline: Errors, modelled_l2: float | None, allowed_l2: float) -> tuple[str, str]:
+    """Judge a result as `ok`, `inaccurate` or `wrong`, and give the cause.
+
+    Rounding explains the baseline's errors, or the modelled ones if those are greater: a big K block is many times
+    less accurate than the plain call, and has still computed the right thing.
+    """
+    growth = max(1.0, (modelled_l2 or 0.0) / max(baseline.l2, ERROR_FLOOR))
+    explained = Errors(growth * max(baseline.l2, ERROR_FLOOR), growth * max(baseline.largest, ERROR_FLOOR))
+    if not found.within(explained):
+        return "wrong", f"{found}; the baseline has {baseline}"
+    if found.l2 > allowed_l2:
+        return "inaccurate", f"relative L2 {found.l2:.3g}, and {allowed_l2:.3g} is allowed"
+    return "ok", ""
 
 
 def to_host(tensor: Any) -> Any:

@@ -72,7 +72,7 @@ def _audit(runner: Modelled, supervisor: Supervisor, problems: Iterable[Any], se
             continue
         result.counts["explicit picks"] += pick.get("family") != "default"
         space = op.space(problem, chip)
-        for kind, config in (("picks", pick), ("candidates", op.decode(space.row(_any_family(space, rng))))):
+        for kind, config in (("picks", pick), ("candidates", op.decode(space.row(any_family(space, rng))))):
             result.counts[kind] += 1
             if cause := _refusal(supervisor, config):
                 result.refused.append(
@@ -95,7 +95,7 @@ def _refusal(supervisor: Supervisor, config: Config) -> str:
     return ""
 
 
-def _any_family(space: Table, rng: random.Random) -> int:
+def any_family(space: Table, rng: random.Random) -> int:
     """A random row, with each family as likely as another however few rows it has."""
     kinds = np.where(getattr(space, "is_default", 0), -1, getattr(space, "family", np.zeros(len(space))))
     return int(rng.choice(np.flatnonzero(kinds == rng.choice(np.unique(kinds).tolist())).tolist()))
@@ -106,7 +106,7 @@ def _rejected(
 ) -> tuple[Config, list[str]] | None:
     """A valid config with one field changed so that it breaks a check and no hazard, and the checks that it breaks."""
     for _ in range(30):
-        config = op.decode(space.row(_any_family(space, rng)))
+        config = op.decode(space.row(any_family(space, rng)))
         name = rng.choice(sorted(config))
         value = config[name]
         if not all(isinstance(each, int) for each in (value if isinstance(value, list) else [value])):

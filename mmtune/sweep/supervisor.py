@@ -21,6 +21,8 @@ from mmtune.ops import Chip, Config, Op
 from mmtune.ops.chip import BOARDS, CPU, require_ttnn, stand_in
 from mmtune.runtime.timers import PROFILER_VARIABLES, has_profiler
 
+UNTIMED = "none"
+"""The timer of a target that runs real kernels only for their values."""
 START_TIMEOUT_S = 300
 LOAD_TIMEOUTS = 5
 """Loading a problem runs the baseline and an fp32 reference, so it gets this many timeouts."""
@@ -57,7 +59,7 @@ class Target:
 
     def reset(self) -> list[str]:
         """The command as words. It is never given to a shell."""
-        on_card = self.timer in ("trace", "profiler") and not stand_in()
+        on_card = self.timer in ("trace", "profiler", UNTIMED) and not stand_in()
         command = ("tt-smi -r {card}" if on_card else "") if self.reset_command is None else self.reset_command
         try:
             words = [word.replace("{card}", self.cards) for word in shlex.split(command)]
@@ -80,6 +82,8 @@ class Supervisor:
         elif not op.on_host and not stand_in():
             self._environment = {"TT_VISIBLE_DEVICES": target.cards} if target.cards else {}
             self._environment |= dict.fromkeys(PROFILER_VARIABLES, "1") if target.timer == "profiler" else {}
+        if target.timer == UNTIMED:  # the values must be a pick's, and not a fallback's
+            self._environment |= {"MMTUNE_STRICT": "1", "MMTUNE_MODE": "predict"}
 
     def chip(self, problem: Any) -> Chip:
         """The chip with nothing on it. Opens the mesh that the problem needs."""
@@ -118,6 +122,10 @@ class Supervisor:
     def time(self, config: Config, samples: int) -> list[float]:
         self._reload()
         return list(self._supervised("time", config, self.target.timer, samples))
+
+    def request(self, method: str, *arguments: Any) -> Any:
+        """Call a method of the worker's `Server`. Raises Failure if it raises, hangs or dies."""
+        return self._supervised(method, *arguments)
 
     def _reload(self) -> None:
         if not self._loaded:
@@ -263,5 +271,9 @@ def check_target(op: Op[Any], target: Target) -> None:
         raise InputError("there is no Tenstorrent card in /dev/tenstorrent; use --timer model, or run this on a card")
     if target.timer == "profiler" and not has_profiler():
         raise InputError("this ttnn has no device profiler; use --timer trace, or build tt-metal with Tracy")
+    check_reset_command(target)
+
+
+def check_reset_command(target: Target) -> None:
     if (command := target.reset()) and not shutil.which(command[0]):
         raise InputError(f"the reset command {command[0]} is not installed; install it, or give --reset-command")

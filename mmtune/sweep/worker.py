@@ -6,14 +6,17 @@ import signal
 import sys
 from contextlib import ExitStack
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 from mmtune import ops
-from mmtune.errors import InputError, first_line
+from mmtune.errors import AccuracyError, InputError, first_line
 from mmtune.ops.chip import CPU, chip_of, stand_in
 from mmtune.ops.device import open_board
 from mmtune.ops.tensors import fill_l1
+from mmtune.runtime import gate, settings
 from mmtune.runtime.bench import Bench
+from mmtune.runtime.differential import MATMUL, Trial
 from mmtune.runtime.timers import TRACE_REGION_BYTES
 
 _PR_SET_PDEATHSIG = 1
@@ -25,6 +28,7 @@ class Server:
         self.device: Any = None
         self.bench: Bench | None = None
         self.ballast: Any = None
+        self.trial: Trial | None = None
 
     def open(self, board: str, shape: list[int], fabric: str | None, traces: bool) -> dict[str, Any]:
         if board == CPU.board:
@@ -33,10 +37,17 @@ class Server:
         self.device = self.stack.enter_context(open_board(board, (shape[0], shape[1]), fabric, **options))
         return vars(chip_of(self.device))
 
-    def load(self, op: str, problem: dict[str, Any], pressure: float) -> dict[str, Any]:
-        self.bench = self.ballast = None  # its operands go before the next ones come
+    def unload(self) -> None:
+        self.bench = self.ballast = self.trial = None
+
+    def _make_room(self) -> None:
+        """Free the last problem's operands before the next ones come."""
+        self.unload()
         if self.device is not None:
             self.device.clear_program_cache()  # cached programs hold their kernels in the device's DRAM
+
+    def load(self, op: str, problem: dict[str, Any], pressure: float) -> dict[str, Any]:
+        self._make_room()
         found = ops.get(op)
         self.bench = Bench(
             found, found.problem_type(**problem), self.device, found.on_host or stand_in() != "mock board"
@@ -54,6 +65,30 @@ class Server:
         assert self.bench is not None
         return self.bench.time(config, timer, samples)
 
+    def load_trial(self, problem: dict[str, Any], seed: int, artifact: str | None) -> tuple[dict[str, Any], list[str]]:
+        """Make the operands of `audit --values`. Returns the chip as they leave it, and their origins."""
+        self._make_room()
+        settings.prefer(Path(artifact) if artifact else None)
+        self.trial = Trial(MATMUL.problem_type(**problem), self.device, seed)
+        return vars(chip_of(self.device)), self.trial.origins
+
+    def explain_trial(self) -> dict[str, Any]:
+        """Describe the pick, or say why the problem's max_error can't be met."""
+        assert self.trial is not None
+        try:
+            decision = self.trial.decision()
+        except AccuracyError as error:
+            if not self.trial.problem.max_error:
+                raise
+            return {"unmet": str(error)}
+        except InputError as error:  # one problem that mmtune turns down must not end the audit
+            raise RuntimeError(str(error)) from None
+        return {"config": decision.config, "predicted_error": decision.predicted_error}
+
+    def run_trial(self, way: str, *arguments: Any) -> gate.Errors:
+        errors: gate.Errors = getattr(self.trial, way)(*arguments)
+        return errors
+
 
 def main() -> None:
     # A worker that hangs in the driver would outlive a killed sweep, and keep the card.
@@ -64,7 +99,7 @@ def main() -> None:
             try:
                 method, arguments = json.loads(connection.recv_bytes())
             except (EOFError, ConnectionError):
-                server.bench = server.ballast = None
+                server.unload()
                 return
             try:
                 reply = ["ok", getattr(server, method)(*arguments)]

@@ -1,22 +1,71 @@
-"""Operands for the correctness gate, and the exact result that they should give."""
+"""What the correctness gate needs: operands, the exact result that they should give, and a baseline to run."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from mmtune.ops.base import Config, Op
+from mmtune.ops.chip import Chip
+from mmtune.ops.matmul.candidate import TWO_D
 from mmtune.ops.matmul.problem import Problem
-from mmtune.ops.tensors import DRAM, make_tensor, memory_named
+from mmtune.ops.tensors import DRAM, Memory, make_tensor, memory_named
+
+if TYPE_CHECKING:
+    import ttnn
+
+PADDING_STDS = 2.0
+"""The value in the tile padding, in standard deviations. A larger one would coarsen the block floats beside it."""
+SAFE_K_BLOCK_TILES = 4
 
 
-def operands(p: Problem, device: Any, seed: int | None) -> Sequence[Any]:
-    """A, B and any bias. B is scaled so that the product has unit variance and an activation still matters."""
+def operands(p: Problem, device: "ttnn.MeshDevice", seed: int | None) -> Sequence["ttnn.Tensor"]:
+    """Make A, B and any bias. B is scaled so that the product has unit variance and an activation still matters."""
     a_shape = (p.batch_a, *((p.K, p.M) if p.transpose_a else (p.M, p.K)))
     b_shape = (p.batch_b, *((p.N, p.K) if p.transpose_b else (p.K, p.N)))
-    wanted = [(a_shape, p.a_dtype, p.a, 1.0), (b_shape, p.b_dtype, p.b, p.K**-0.5)]
-    extra = [((1, p.N), str(p.bias), memory_named(DRAM), 1.0)] if p.bias else []
-    return [
-        make_tensor(shape, dtype, memory, device, None if seed is None else seed + index, std)
-        for index, (shape, dtype, memory, std) in enumerate([*wanted, *extra])
+    wanted: list[tuple[Sequence[int], str, Memory, float]] = [
+        (a_shape, p.a_dtype, p.a, 1.0),
+        (b_shape, p.b_dtype, p.b, p.K**-0.5),
     ]
+    if p.bias:
+        wanted.append(((1, p.N), str(p.bias), memory_named(DRAM), 1.0))
+    if seed is None:
+        return [make_tensor(shape, dtype, memory, device, None) for shape, dtype, memory, _ in wanted]
+    return [
+        _with_dirty_padding(shape, dtype, memory, device, seed + index, std)
+        for index, (shape, dtype, memory, std) in enumerate(wanted)
+    ]
+
+
+def _with_dirty_padding(
+    shape: Sequence[int], dtype: str, memory: Memory, device: "ttnn.MeshDevice", seed: int, std: float
+) -> "ttnn.Tensor":
+    """Make a zero-mean tensor whose tile padding is not zero, as it is not after most ops in a model."""
+    import torch
+    import ttnn
+
+    values = std * torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+    ttnn_dtype = getattr(ttnn.DataType, dtype)
+    host = ttnn.from_torch(values, dtype=ttnn_dtype, layout=ttnn.TILE_LAYOUT, pad_value=PADDING_STDS * std)
+    return ttnn.to_device(host, device, memory.to_ttnn())
+
+
+def baseline(op: Op[Problem], p: Problem, chip: Chip) -> tuple[Problem, Config] | None:
+    """Return the plain call on interleaved copies or, where that breaks a rule, a safe config in its place."""
+    plain = replace(p, a_mem=DRAM, b_mem=DRAM, out_mem=DRAM, core_grid="", max_error=None)
+    default = {"family": "default"}
+    if not op.broken_rules(plain, chip, default):
+        return plain, default
+
+    c = op.space(plain, chip)
+    c = c.take(c.adds_fp32_acc == 0)  # it stands for the plain call, so it must not be more precise
+    if not len(c):
+        return None
+    # The safest is an untransposed 2D config with a short K block and the smallest output blocks there are.
+    is_safe = (c.family == TWO_D) & (c.transpose_mcast == 0) & (c.in0_block_w <= SAFE_K_BLOCK_TILES)
+    order = np.lexsort((c.out_block_h * c.out_block_w, -c.in0_block_w, -c.grid_x * c.grid_y, ~is_safe))
+    return plain, op.decode(c.row(order[0]))
 
 
 def reference(p: Problem, /, *tensors: Any) -> Any:

@@ -1,0 +1,278 @@
+"""Hold mmtune's results against plain ttnn's, on real kernels: `mmtune audit --values`."""
+
+import math
+import random
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mmtune.errors import InputError
+from mmtune.ops import Chip, Config, Op
+from mmtune.ops.base import to_json
+from mmtune.ops.chip import require_ttnn, stand_in
+from mmtune.runtime import differential, gate
+from mmtune.sweep.audit import any_family
+from mmtune.sweep.supervisor import Failure, Supervisor, Target, check_reset_command, has_card
+
+FORMAT = 1
+MODEL_TOLERANCE = 0.15
+"""The error model's stated error. A result may be over its budget by this share."""
+FAULTS = ("wrong", "inaccurate", "refused", "hang", "crash")
+"""The statuses of a pick or a candidate that fail the audit."""
+
+
+@dataclass
+class Run:
+    """One way of computing a problem, and how that went."""
+
+    status: str = "ok"
+    """One of FAULTS, or else `ok`; `unsimulated` if the simulator exited; `unmet` if no config is within max_error;
+    `unjudged` if there is no plain result to compare with."""
+    detail: str = ""
+    errors: gate.Errors | None = None
+    modelled_error: float | None = None
+    config: Config | None = None
+
+    def __str__(self) -> str:
+        words = []
+        if self.config:
+            words.append(str(self.config.get("family")))
+        if self.errors:
+            words.append(f"{self.errors.l2:.4f}")
+        if self.modelled_error:
+            words.append(f"(modelled {self.modelled_error:.4f})")
+        if self.status != "ok":
+            words.append(self.status)
+        return " ".join(words)
+
+    def to_json(self) -> dict[str, Any]:
+        """JSON has no infinity, so a result that is not finite has null errors."""
+        fields = asdict(self)
+        del fields["errors"]
+        if self.errors and math.isfinite(self.errors.l2):
+            return fields | {"error": self.errors.l2, "largest_error": self.errors.largest}
+        return fields | {"error": None, "largest_error": None}
+
+
+@dataclass
+class Comparison:
+    """The runs of one problem, by name: operands (only if making them failed), plain, copies, pick and candidate."""
+
+    problem: Any
+    origins: list[str] = field(default_factory=list)
+    """The kinds of op that made the operands."""
+    runs: dict[str, Run] = field(default_factory=dict)
+    allowed_error: float | None = None
+
+    @property
+    def failed(self) -> bool:
+        """Plain ttnn's own faults are not mmtune's."""
+        return any(self.runs[name].status in FAULTS for name in ("pick", "candidate") if name in self.runs)
+
+    def lines(self) -> list[str]:
+        """Return a line of errors, and one more for each run that went badly."""
+        verdict = "FAIL" if self.failed else "pass"
+        if not self.failed and not self.compared:
+            verdict = "skip"
+        errors = "; ".join(f"{name} {run}" for name, run in self.runs.items())
+        lines = [f"{verdict}: {self.problem}: {errors}"]
+        for name, run in self.runs.items():
+            is_usual_refusal = name == "plain" and run.status == "refused"
+            if run.status != "ok" and not is_usual_refusal:
+                config = to_json(run.config) if run.config else ""
+                lines.append(f"    {name}: {run.detail} {config}".rstrip())
+        if self.failed:
+            lines.append(f"    problem: {to_json(self.problem)}, made by {', '.join(self.origins)}")
+        return lines
+
+    @property
+    def compared(self) -> bool:
+        """Whether the pick's values were held against plain ttnn's."""
+        return "pick" in self.runs and self.runs["pick"].status in ("ok", "wrong", "inaccurate")
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "problem": vars(self.problem),
+            "origins": self.origins,
+            "allowed_error": self.allowed_error,
+            "failed": self.failed,
+            "runs": {name: run.to_json() for name, run in self.runs.items()},
+        }
+
+
+def check_target(op: Op[Any], target: Target) -> None:
+    """Refuse, before anything starts, an audit that would have no values to compare."""
+    if op.name != differential.MATMUL.name:
+        raise InputError(f"--values compares matmuls, and this spec is for {op.name}; drop --values")
+    require_ttnn()
+    if stand_in() == "mock board":
+        raise InputError("a mock board computes no values; run --values on a card, or with TT_METAL_SIMULATOR set")
+    if not stand_in() and not has_card():
+        raise InputError("--values needs real kernels, and there is no card; use one, or set TT_METAL_SIMULATOR")
+    check_reset_command(target)
+
+
+def compare(supervisor: Supervisor, problem: Any, seed: int, artifact: Path | None = None) -> Comparison:
+    """Run plain ttnn, the pick and a random valid candidate on the same operands."""
+    op = supervisor.op
+    problem = op.concrete(problem, supervisor.chip(problem))
+    comparison = Comparison(problem)
+    trial = _SupervisedTrial(supervisor, problem, seed, artifact)
+    try:
+        chip, comparison.origins = trial.load()
+    except Failure as failure:
+        comparison.runs["operands"] = trial.failed(failure)
+        return comparison
+
+    baseline = _run_plain(trial, op.plain_error(problem, chip), comparison.runs)
+    if baseline:
+        comparison.allowed_error = op.allowed_error(problem, max(baseline.l2, gate.ERROR_FLOOR))
+
+    comparison.runs["pick"] = _run_pick(trial)
+    judge(comparison.runs["pick"], baseline, comparison.allowed_error)
+    if config := _random_candidate(op, problem, chip, seed):
+        run = trial.run("candidate", config)
+        run.config = config
+        run.modelled_error = gate.modelled_error(op, problem, chip, config)
+        judge(run, baseline, comparison.allowed_error)
+        comparison.runs["candidate"] = run
+    return comparison
+
+
+def judge(run: Run, baseline: gate.Errors | None, allowed_error: float | None) -> None:
+    """Set the status of a run that gave a result. The test is the gate's, with room for the model's error."""
+    if run.errors is None:
+        return
+    if baseline and allowed_error:
+        limit = (1 + MODEL_TOLERANCE) * allowed_error
+        run.status, run.detail = gate.verdict(run.errors, baseline, run.modelled_error, limit)
+    elif run.errors.l2 > gate.MAX_BASELINE_ERROR:
+        run.status = "wrong"
+        run.detail = str(run.errors)
+    else:
+        run.status = "unjudged"
+        run.detail = "plain ttnn gave no result to compare with"
+
+
+def counts(comparisons: Sequence[Comparison]) -> dict[str, Counter[str]]:
+    """Count the statuses of each kind of run."""
+    found: dict[str, Counter[str]] = {}
+    for comparison in comparisons:
+        for name, run in comparison.runs.items():
+            found.setdefault(name, Counter())[run.status] += 1
+    return found
+
+
+def summary(comparisons: Sequence[Comparison]) -> list[str]:
+    compared = sum(comparison.compared for comparison in comparisons)
+    failed = sum(comparison.failed for comparison in comparisons)
+    lines = [f"{len(comparisons)} problems on the {stand_in() or 'card'}: {compared} picks compared, {failed} failed"]
+    for name, statuses in counts(comparisons).items():
+        lines.append(f"  {name}: " + ", ".join(f"{count} {status}" for status, count in statuses.most_common()))
+    return lines
+
+
+def passed(comparisons: Sequence[Comparison]) -> bool:
+    """An audit that compared nothing has shown nothing, so it does not pass."""
+    return any(each.compared for each in comparisons) and not any(each.failed for each in comparisons)
+
+
+def report(comparisons: Sequence[Comparison]) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "ran_on": stand_in() or "card",
+        "passed": passed(comparisons),
+        "counts": counts(comparisons),
+        "problems": [comparison.to_json() for comparison in comparisons],
+    }
+
+
+class _SupervisedTrial:
+    """A problem in the worker, whose operands are made again after any run that may have harmed them."""
+
+    def __init__(self, supervisor: Supervisor, problem: Any, seed: int, artifact: Path | None) -> None:
+        self.supervisor = supervisor
+        self._arguments = (vars(problem), seed, artifact and str(artifact))
+        self._intact = False
+
+    def load(self) -> tuple[Chip, list[str]]:
+        """Make the operands. Returns the chip as they leave it, and their origins."""
+        chip, origins = self.supervisor.request("load_trial", *self._arguments)
+        self._intact = True
+        return Chip(**chip), origins
+
+    def ask(self, method: str, *arguments: Any) -> Any:
+        if not self._intact:
+            self.load()
+        return self.supervisor.request(method, *arguments)
+
+    def run(self, way: str, *arguments: Any) -> Run:
+        """Run one of the methods of `differential.Trial`."""
+        try:
+            errors = gate.Errors(*self.ask("run_trial", way, *arguments))
+        except Failure as failure:
+            return self.failed(failure)
+        self._intact = errors.l2 <= gate.MAX_BASELINE_ERROR
+        return Run(errors=errors)
+
+    def failed(self, failure: Failure) -> Run:
+        """Bring the worker back if it died, and describe the failure."""
+        if failure.status != "refused":
+            self._intact = False
+            self.supervisor.recover()
+        if failure.status == "crash" and stand_in() == "simulator":
+            return Run("unsimulated", f"{failure.detail}, as it does at an instruction that the simulator lacks")
+        return Run(failure.status, failure.detail)
+
+
+def _run_plain(trial: _SupervisedTrial, modelled_error: float | None, runs: dict[str, Run]) -> gate.Errors | None:
+    """Add plain ttnn's runs, and return the errors that set the budget.
+
+    Those are the plain call's own, unless it fails or looks wrong. Then they come from clean interleaved copies.
+    """
+    plain = runs["plain"] = trial.run("plain")
+    plain.modelled_error = modelled_error
+    plausible_error = min(gate.FACTOR * (modelled_error or math.inf), gate.MAX_BASELINE_ERROR)
+    if plain.errors and plain.errors.l2 <= plausible_error:
+        return plain.errors
+
+    copies = runs["copies"] = trial.run("plain_on_copies")
+    if copies.errors is None:
+        return None
+    if copies.errors.l2 > gate.MAX_BASELINE_ERROR:
+        copies.status = "wrong"
+        copies.detail = f"plain ttnn is itself wrong: {copies.errors}"
+        return None
+    if plain.errors is None:
+        return copies.errors
+    if plain.errors.within(copies.errors):
+        return plain.errors
+    plain.status = "wrong"
+    plain.detail = f"plain ttnn is itself wrong: {plain.errors}"
+    return copies.errors
+
+
+def _run_pick(trial: _SupervisedTrial) -> Run:
+    """Ask for the decision first, so that a pick that kills the worker is still named."""
+    try:
+        decision = trial.ask("explain_trial")
+    except Failure as failure:
+        return trial.failed(failure)
+    if "unmet" in decision:
+        return Run("unmet", decision["unmet"])
+    run = trial.run("pick")
+    run.config = decision["config"]
+    run.modelled_error = decision["predicted_error"]
+    return run
+
+
+def _random_candidate(op: Op[Any], problem: Any, chip: Chip, seed: int) -> Config | None:
+    """Draw an explicit config, since ttnn's own choice has run already."""
+    space = op.space(problem, chip)
+    space = space.take(space.is_default == 0)
+    if not len(space):
+        return None
+    rng = random.Random(f"{seed} {to_json(problem)}")
+    return op.decode(space.row(any_family(space, rng)))
