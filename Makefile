@@ -5,6 +5,7 @@ READY := $(VENV)/.ready
 export PYTHON
 
 .PHONY: setup lock demo test lint bench artifacts audit retrain card-check test-sim cpu-demo test-host test-old-ttnn
+.PHONY: audit-values error-data error-model
 
 setup: $(READY)
 
@@ -65,6 +66,18 @@ bench: $(READY)
 
 audit: $(READY)
 	for board in $(CHIPS); do $(MMTUNE) audit sweeps/random.toml --board $$board || exit; done
+
+# These two run real kernels, so they need the simulator or a card.
+audit-values: $(READY)
+	$(MMTUNE) audit sweeps/values.toml --values --board $(or $(BOARD),p150)
+
+error-data: $(READY)
+	$(BIN)/python scripts/measure_error.py $(or $(BOARD),p150) build/accuracy
+	cp build/accuracy/*.csv sweeps/accuracy
+	rm -r build/accuracy
+
+error-model: $(READY)
+	$(BIN)/python scripts/fit_error.py sweeps/accuracy
 
 SPECS ?= $(addprefix sweeps/,llm-decode.toml llm-prefill.toml attention.toml diffusion.toml vision.toml)
 retrain: $(READY)

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 from mmtune import ops, store
 from mmtune.learn import dataset, evaluate, train
+from mmtune.ops.base import ABOUT_VALUES
 from mmtune.runtime import ranker, settings
 from mmtune.runtime.search import winner
 from mmtune.sweep import run, runners
@@ -69,7 +70,8 @@ def winners(stored):
         stored.filter(pl.len().over("problem_id") > 1).sort("time_ns").unique("problem_id", keep="first").to_dicts()
     ):
         p, chip = problem_of(row["problem"]), store.chip_of_row(row)
-        ranked = ranker.rank(OP, settings.artifact_for(OP.name, chip.arch), p, chip, OP.space(p, chip)).candidates
+        space = OP.space(p, chip, ignoring=ABOUT_VALUES)
+        ranked = ranker.rank(OP, settings.artifact_for(OP.name, chip.arch), p, chip, space).candidates
         same = np.all(
             [getattr(ranked, k) == v for k, v in OP.identity(p, chip, json.loads(row["config"])).items()], axis=0
         )

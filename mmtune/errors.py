@@ -1,5 +1,6 @@
 """The errors that mmtune raises on purpose."""
 
+import decimal
 import difflib
 import math
 from collections.abc import Iterable
@@ -27,6 +28,16 @@ class AccuracyError(NoConfigError):
     def __init__(self, message: str, best_error: float = math.inf) -> None:
         super().__init__(message)
         self.best_error = best_error
+
+    @classmethod
+    def for_problem(cls, problem: object, best_error: float) -> "AccuracyError":
+        """Name the best error rounded up, so that passing it as `max_error` works."""
+        shown = decimal.Context(prec=2, rounding=decimal.ROUND_UP).create_decimal(best_error)
+        return cls(
+            f"no config for {problem} is accurate enough: the best modelled error that is possible is {shown:f}; "
+            "allow that as max_error, or use more precise dtypes or compute settings",
+            best_error,
+        )
 
 
 class CardLostError(RuntimeError):

@@ -165,8 +165,8 @@ def test_predict_keeps_the_rows_ignores_the_times_and_marks_what_it_cant_score(c
         outputs.append(list(csv.DictReader((tmp_path / "out.csv").open())))
     timed, blank = outputs
     assert [{name: row[name] for name in rows[0]} for row in timed[:8]] == rows[:8]
-    assert [list(row.values())[-4:] for row in timed] == [list(row.values())[-4:] for row in blank]
-    assert (list(timed[8].values())[-4:], timed[8]["notes"]) == ([""] * 4, "'=cmd()")
+    assert [list(row.values())[-5:] for row in timed] == [list(row.values())[-5:] for row in blank]
+    assert (list(timed[8].values())[-5:], timed[8]["notes"]) == ([""] * 5, "'=cmd()")
     first = [row for row in timed if row["problem_id"] == timed[0]["problem_id"]]
     assert sorted(int(row["rank"]) for row in first) == list(range(1, len(first) + 1))
     assert first[0]["family"] == "default" and first[0]["rank"] == str(len(first))

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from problems import MATMUL
 
 from mmtune import store
+from mmtune.ops.base import ABOUT_VALUES
 from mmtune.ops.chip import BOARDS
 from mmtune.ops.matmul import Problem
 from mmtune.runtime import ranker, selector
@@ -66,7 +67,8 @@ def test_published_winners_are_in_the_space_and_near_its_top(published):
     places = []
     for row in rows.sort("time_ns").unique("problem_id", keep="first").sort("problem_id")[::3].to_dicts():
         p, chip = Problem(**json.loads(row["problem"])), store.chip_of_row(row)
-        ranked = ranker.rank(MATMUL, artifact_for("matmul", chip.arch), p, chip, MATMUL.space(p, chip)).candidates
+        space = MATMUL.space(p, chip, ignoring=ABOUT_VALUES)
+        ranked = ranker.rank(MATMUL, artifact_for("matmul", chip.arch), p, chip, space).candidates
         same = np.all(
             [getattr(ranked, k) == v for k, v in MATMUL.identity(p, chip, json.loads(row["config"])).items()], axis=0
         )

@@ -35,6 +35,9 @@ def explain(
     batch: Annotated[int | None, typer.Option(help="Of A.")] = None,
     batch_b: Annotated[int | None, typer.Option(help="Of B.")] = None,
     fidelity: Annotated[str | None, typer.Option(help="LoFi, HiFi2, HiFi3 or HiFi4.")] = None,
+    max_error: Annotated[
+        float | None, typer.Option(help="The relative L2 error allowed. Default: 1.3 times the plain call's.")
+    ] = None,
     more: Annotated[
         list[str] | None, typer.Option("--set", help="Any field of the problem, as in a spec: bias=true.")
     ] = None,
@@ -60,7 +63,8 @@ def explain(
         raise InputError(f"{op} does not run on {chip.board}; use --board {'cpu' if tuned.on_host else 'n150'}")
     named = {"a_dtype": dtype, "b_dtype": b_dtype, "out_dtype": out_dtype, "a_mem": a_mem, "b_mem": b_mem}
     named |= {"out_mem": out_mem, "fidelity": fidelity}
-    fields = {k: v for k, v in (named | {"batch_a": batch, "batch_b": batch_b}).items() if v is not None}
+    numeric = {"batch_a": batch, "batch_b": batch_b, "max_error": max_error}
+    fields = {k: v for k, v in (named | numeric).items() if v is not None}
     if artifact:
         settings.artifact_for(op, chip.arch, artifact)  # a wrong one is an error here
     settings.prefer(artifact)
@@ -120,7 +124,11 @@ def _setting(text: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
     if not equals:
         raise InputError(f"--set {text} has no value; write it as in bias=true")
-    return name, json.loads(value) if value in ("true", "false") else int(value) if value.isdigit() else value
+    try:
+        parsed = json.loads(value)
+    except (ValueError, RecursionError):
+        return name, value
+    return name, parsed if isinstance(parsed, int | float) else value
 
 
 def _problem(op: Op[Any], sizes: list[int], given: dict[str, Any]) -> Any:
@@ -155,6 +163,8 @@ def _print(d: Decision, size: int) -> None:
     )
     if d.measurement:
         print(f"            {microseconds(d.measurement['time_ns'])}, measured")
+    if d.predicted_error is not None:
+        print(f"error       {d.predicted_error:.2g} relative L2, modelled; the plain call has {d.plain_error:.2g}")
     print(f"bottleneck  {d.bottleneck or 'unknown: the op has no cost model'}\n")
     if len(d.steps) > 1:
         print_table(

@@ -1,10 +1,12 @@
 """The folder that `train` writes, and the artifact that is exported from it."""
 
+import itertools
 import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from mmtune import store
@@ -12,8 +14,8 @@ from mmtune.errors import InputError
 from mmtune.files import digest, write_atomically
 from mmtune.learn import dataset
 from mmtune.learn.train import Recipe, fit
-from mmtune.ops import Op
-from mmtune.ops.base import to_json
+from mmtune.ops import Config, Op
+from mmtune.ops.base import ABOUT_VALUES, to_json
 from mmtune.runtime import artifact
 from mmtune.runtime.artifact import MODEL_FILE, Artifact, entry_key
 from mmtune.runtime.search import winner
@@ -48,7 +50,8 @@ def with_entries(op: Op[Any], model: Artifact, rows: pl.DataFrame, base_build: s
         failures += [(key, json.loads(row["config"]), its_build) for row in group if row["status"] in store.FAILED]
         timed = [(json.loads(row["config"]), row["samples_ns"]) for row in group if row["status"] == "ok"]
         if timed and its_build == build:
-            winners[key] = winner(timed, group[0]["space_size"]) | {"fingerprint": build}
+            if accurate := _accurate(op, group[0], timed):
+                winners[key] = winner(accurate, group[0]["space_size"]) | {"fingerprint": build}
             passed |= {(key, to_json(config)) for config, _ in timed}
     denied: dict[str, list[Any]] = {}
     for key, config, its_build in failures:
@@ -56,6 +59,17 @@ def with_entries(op: Op[Any], model: Artifact, rows: pl.DataFrame, base_build: s
             denied.setdefault(key, []).append(config)
     current = {key: entry for key, entry in winners.items() if entry["fingerprint"] == build}
     return replace(model, winners=current, denied=denied, fingerprint=build)
+
+
+def _accurate(
+    op: Op[Any], row: dict[str, Any], timed: list[tuple[Config, list[float]]]
+) -> list[tuple[Config, list[float]]]:
+    """Keep the timed configs that may win. An older sweep timed some that are over the error budget."""
+    problem = op.problem_type(**json.loads(row["problem"]))
+    chip = store.chip_of_row(row)
+    candidates = op.table(problem, chip, [config for config, _ in timed])
+    passes = np.all([op.valid(problem, chip, candidates, kind) for kind in ABOUT_VALUES], axis=0)
+    return list(itertools.compress(timed, passes))
 
 
 def recipe_of(path: Path, model: Artifact) -> Recipe:

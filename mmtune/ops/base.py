@@ -19,7 +19,9 @@ from mmtune.ops.chip import Chip, ttnn_version
 from mmtune.ops.table import Array, Table
 
 P = TypeVar("P")
-RuleKind: TypeAlias = Literal["check", "hazard", "request", "accuracy"]
+RuleKind: TypeAlias = Literal["check", "hazard", "request", "accuracy", "budget"]
+ABOUT_VALUES: tuple[RuleKind, ...] = ("accuracy", "budget")
+"""The kinds of rule that have no say in how fast a config is."""
 Config: TypeAlias = dict[str, Any]
 """A candidate in the op's own words, as JSON. `{"family": "default"}` leaves the choice to the library."""
 
@@ -32,8 +34,8 @@ class Rule(Generic[P]):
     """A mask over the candidates, or one bool for all of them."""
     kind: RuleKind = "check"
     """A check mirrors a refusal. A hazard is accepted by some release, then hangs or computes garbage. A request is the
-    caller's own limit, of which the library knows nothing. An accuracy rule keeps a pick as accurate as the plain call,
-    and has no say in how fast a config that someone timed is."""
+    caller's own limit, of which the library knows nothing. An accuracy rule keeps out what is wrong on some operands
+    that the plain call gets right. The budget is the limit on rounding error."""
 
 
 @dataclass(frozen=True)
@@ -83,17 +85,21 @@ class Op(ABC, Generic[P]):
         """The candidates that could be the fastest. Override it if the space is too big to estimate at run time."""
         return self.candidates(problem, chip)
 
-    def valid(self, problem: P, chip: Chip, candidates: Table, kind: RuleKind | None = None) -> Array:
-        """Which candidates pass every rule, or every rule of one kind."""
+    def valid(
+        self, problem: P, chip: Chip, candidates: Table, kind: RuleKind | None = None, ignoring: Sequence[RuleKind] = ()
+    ) -> Array:
+        """Tell which candidates pass every rule, or every rule of one kind, or every rule but those of some kinds."""
         mask = np.ones(len(candidates), dtype=bool)
         for rule in self.rules:
-            if kind in (None, rule.kind) and (holds := rule.holds(problem, chip, candidates)) is not True:
+            if kind not in (None, rule.kind) or rule.kind in ignoring:
+                continue
+            if (holds := rule.holds(problem, chip, candidates)) is not True:
                 mask &= holds
         return mask
 
-    def space(self, problem: P, chip: Chip) -> Table:
+    def space(self, problem: P, chip: Chip, ignoring: Sequence[RuleKind] = ()) -> Table:
         candidates = self.candidates(problem, chip)
-        return candidates.take(self.valid(problem, chip, candidates))
+        return candidates.take(self.valid(problem, chip, candidates, ignoring=ignoring))
 
     def broken_rules(self, problem: P, chip: Chip, config: Config) -> list[Rule[P]]:
         candidate = self.table(problem, chip, [config])
@@ -157,8 +163,12 @@ class Op(ABC, Generic[P]):
         """Return the largest error that a winner may have, given what was measured for the baseline."""
         return math.inf
 
-    def stand_ins(self, problem: P) -> Sequence[P]:
-        """List the problems whose winners and denied configs apply to this one, in order of preference."""
+    def same_goal(self, problem: P) -> Sequence[P]:
+        """List the problems whose measured winner may serve this one, in order of preference."""
+        return [problem]
+
+    def same_programs(self, problem: P) -> Sequence[P]:
+        """List the problems on which a config runs the same program, so that a hang on one is a hang on all."""
         return [problem]
 
     # The device

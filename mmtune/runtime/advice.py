@@ -1,5 +1,6 @@
 """What the caller could change to make a product faster. Every figure comes from the cost model."""
 
+import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from itertools import product
@@ -8,12 +9,13 @@ from typing import Any
 from mmtune import ops
 from mmtune.errors import InputError, NoConfigError
 from mmtune.ops import Chip
-from mmtune.ops.matmul import Problem
+from mmtune.ops.matmul import Problem, accuracy
 from mmtune.ops.matmul.l1 import operand_bytes
 from mmtune.ops.matmul.problem import FIDELITIES
 from mmtune.ops.table import divisors
 from mmtune.ops.tensors import DRAM, TILE, memory_named
 from mmtune.runtime import placement, plan, selector
+from mmtune.runtime.decision import Decision
 from mmtune.runtime.plan import Request, copy_ns
 
 MIN_GAIN = 0.1
@@ -31,10 +33,15 @@ class Advice:
     code: str
     """It leaves the product in `out`, given the device tensors `a`, `b` and any `bias`."""
     changes_result: bool = False
+    before_error: float | None = None
+    after_error: float | None = None
+    """For advice that changes the result: the modelled relative L2 errors, against the operands as they are now."""
 
     def __str__(self) -> str:
         times = f"{self.before_ns / 1e3:,.1f} us -> {self.after_ns / 1e3:,.1f} us"
         times += f", and {self.conversion_ns / 1e3:,.1f} us to convert"
+        if self.before_error is not None:
+            times += f"; error {self.before_error:.2g} -> {self.after_error:.2g}"
         return "\n    ".join([f"{self.change}: {times}", *self.code.splitlines()])
 
 
@@ -43,7 +50,8 @@ def for_chip(p: Problem, chip: Chip, fixed: Collection[str] = (), operands_loade
     op = ops.get("matmul")
     if operands_loaded:
         chip = replace(chip, l1_bytes=chip.l1_bytes + operand_bytes(p, chip))
-    before = selector.decide(op, p, op.loaded(p, chip)).predicted_ns
+    now = selector.decide(op, p, op.loaded(p, chip))
+    before = now.predicted_ns
     best: dict[str, Advice] = {}
     for kind, change, fields, lines in _changes(p, chip):
         tensors = {name.split("_")[0] for name in fields} | ({"a", "b"} if kind == "padding" else set())
@@ -51,9 +59,10 @@ def for_chip(p: Problem, chip: Chip, fixed: Collection[str] = (), operands_loade
             other = replace(p, **fields)
             if other == p or tensors & set(fixed):
                 continue
-            after = selector.decide(op, other, op.loaded(other, chip)).predicted_ns
+            then = selector.decide(op, other, op.loaded(other, chip))
         except (InputError, NoConfigError):  # it doesn't fit
             continue
+        after = then.predicted_ns
         if after < (1 - MIN_GAIN) * before and (kind not in best or after < best[kind].after_ns):
             sizes = {"a": other.a_tiles, "b": other.b_tiles}
             conversion = sum(
@@ -62,8 +71,18 @@ def for_chip(p: Problem, chip: Chip, fixed: Collection[str] = (), operands_loade
                 if name in tensors
             )
             code = "\n".join([*lines, _call(other)])
-            best[kind] = Advice(change, before, after, conversion, code, kind in ("dtype", "fidelity"))
+            best[kind] = Advice(change, before, after, conversion, code)
+            if kind in ("dtype", "fidelity"):
+                best[kind] = _with_errors(best[kind], now, then)
     return sorted(best.values(), key=lambda advice: (advice.changes_result, advice.after_ns))
+
+
+def _with_errors(advice: Advice, now: Decision, then: Decision) -> Advice:
+    """Mark advice as changing the result. Storing B in another dtype rounds it, which adds to the product's error."""
+    b_dtype = then.problem.b_dtype
+    rounding_of_b = 0 if b_dtype == now.problem.b_dtype else accuracy.ROUNDING[b_dtype]
+    after_error = math.hypot(then.predicted_error or 0, rounding_of_b)
+    return replace(advice, changes_result=True, before_error=now.predicted_error, after_error=after_error)
 
 
 def _changes(p: Problem, chip: Chip) -> Iterator[tuple[str, str, dict[str, Any], list[str]]]:
@@ -98,10 +117,16 @@ def _changes(p: Problem, chip: Chip) -> Iterator[tuple[str, str, dict[str, Any],
             for n, pad in zip("ab", pads, strict=True)
         ]
         yield "padding", f"pad K from {p.K} to {K} with zeros", {"K": K}, lines
+    if p.max_error:  # The caller has said how much precision is needed, and the pick has used what is spare.
+        return
     if lower := _LOWER_DTYPE.get(p.b_dtype):
-        yield "dtype", f"store B as {lower}", {"b_dtype": lower}, [f"b = ttnn.typecast(b, ttnn.{lower.lower()})"]
+        fields = {"b_dtype": lower}
+        if p.open_precision:  # The plain call's fidelity follows the dtypes.
+            fields["fidelity"] = ""
+        yield "dtype", f"store B as {lower}", fields, [f"b = ttnn.typecast(b, ttnn.{lower.lower()})"]
     if p.phases > 1:
-        yield "fidelity", f"compute at {FIDELITIES[p.phases - 2]}", {"fidelity": FIDELITIES[p.phases - 2]}, []
+        fidelity = FIDELITIES[p.phases - 2]
+        yield "fidelity", f"compute at {fidelity}", {"fidelity": fidelity, "open_precision": False}, []
 
 
 def _call(p: Problem) -> str:
@@ -110,7 +135,9 @@ def _call(p: Problem) -> str:
     words += [f"dtype=ttnn.{p.out_dtype.lower()}"] * (p.out_dtype != p.a_dtype)
     words += [f"memory_config={p.out.code()}"] * (p.out_mem != DRAM)
     words += [f"core_grid=({p.core_grid.replace('x', ', ')})"] * bool(p.core_grid)
-    if p != replace(p, fidelity="", fp32_dest_acc=None, packer_l1_acc=None, math_approx=False):
+    if p.max_error:
+        words.append(f"max_error={p.max_error}")
+    if not p.open_precision:
         words.append(
             f"compute_kernel_config=ttnn.WormholeComputeKernelConfig(math_fidelity=ttnn.MathFidelity.{p.fidelity}, "
             f"math_approx_mode={p.math_approx}, fp32_dest_acc_en={p.fp32_dest_acc}, packer_l1_acc={p.packer_l1_acc})"

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from mmtune import ops
 from mmtune.errors import InputError
 from mmtune.files import write_atomically
 from mmtune.ops import Chip, Config
@@ -63,7 +64,18 @@ class Artifact:
         write_atomically(path, self.to_bytes())
 
     def denied_for(self, problem: Any, chip: Chip) -> list[Config]:
-        return self.denied.get(entry_key(chip.key, to_json(problem)), [])
+        """List the configs that hung, crashed or were wrong on this problem."""
+        if not self.denied:
+            return []
+        keys = (entry_key(chip.key, to_json(each)) for each in ops.get(self.op).same_programs(problem))
+        return [config for key in keys for config in self.denied.get(key, ())]
+
+    def winners_for(self, problem: Any, chip: Chip) -> list[dict[str, Any]]:
+        """List the swept winners that may serve this problem, in order of preference."""
+        if not self.winners:
+            return []
+        keys = (entry_key(chip.key, to_json(each)) for each in ops.get(self.op).same_goal(problem))
+        return [self.winners[key] for key in keys if key in self.winners]
 
     def require(self, arch: str) -> None:
         if arch not in self.constants:

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from mmtune.errors import NoConfigError
+from mmtune.errors import AccuracyError, NoConfigError
 from mmtune.ops import Chip, Config, Op, Table
-from mmtune.ops.base import to_json
 from mmtune.ops.table import Array
 from mmtune.runtime import ranker, settings
-from mmtune.runtime.artifact import Artifact, entry_key
+from mmtune.runtime.artifact import Artifact
 from mmtune.runtime.decision import Basis, Decision, Step
 
 RUNNERS_UP = 3
+UNLIMITED_L1_BYTES = 2**30
 
 
 def decide(
@@ -36,19 +36,17 @@ def decide(
         keep_default = f"there is no {op.name} artifact for {chip.arch}"
         settings.fallback(f"{keep_default}; sweep, train and export one, and name it in MMTUNE_ARTIFACT")
     artifact = artifact or ranker.untrained(op, chip.arch)
-    key = entry_key(chip.key, to_json(problem)) if artifact.winners or artifact.denied else ""
-    exclude = [*exclude, *artifact.denied.get(key, ())]
-    if not is_stale(op, artifact) and op.fingerprint() == artifact.winners.get(key, {}).get("fingerprint"):
-        measured = measured or artifact.winners[key]
+    exclude = [*exclude, *artifact.denied_for(problem, chip)]
+    winners = [measured] if measured else []
+    if not is_stale(op, artifact):
+        winners += [each for each in artifact.winners_for(problem, chip) if each["fingerprint"] == op.fingerprint()]
+    measured = next((each for each in winners if _may_run(op, problem, chip, each["config"], exclude)), None)
 
     candidates = allowed(op, problem, chip, op.contenders(problem, chip), exclude) if among is None else among
     if not len(candidates):
         candidates = allowed(op, problem, chip, op.candidates(problem, chip), exclude)
     if not len(candidates):
-        roomy = replace(chip, l1_bytes=2**30)
-        if not len(allowed(op, problem, roomy, op.candidates(problem, roomy), exclude)):
-            raise NoConfigError(f"no config for {problem} is valid; try interleaved DRAM tensors and the whole grid")
-        raise NoConfigError(f"no config for {problem} is valid with {chip.l1_bytes:,} bytes of L1 free; free some L1")
+        raise _why_none(op, problem, chip, exclude)
     ranking = ranker.rank(op, artifact, problem, chip, candidates, whole=False)
     leaders = [(op.decode(ranking.candidates.row(i)), i) for i in range(min(RUNNERS_UP + 1, len(ranking.time_ns)))]
     defaults = np.flatnonzero(getattr(ranking.candidates, "is_default", 0))
@@ -57,8 +55,8 @@ def decide(
     chosen, index, measurement = ranking, 0, {}
     if keep_default and len(defaults):
         basis, reason, index = "default", keep_default, defaults[0]
-    elif measured and len(winner := allowed(op, problem, chip, op.table(problem, chip, [measured["config"]]), exclude)):
-        chosen = ranker.rank(op, artifact, problem, chip, winner)
+    elif measured:
+        chosen = ranker.rank(op, artifact, problem, chip, op.table(problem, chip, [measured["config"]]))
         measurement = {k: v for k, v in measured.items() if k not in ("config", "fingerprint")}
         basis, reason = "measured", _measured_reason(measurement)
     elif len(defaults) and defaults[0] == 0:
@@ -66,6 +64,8 @@ def decide(
     else:
         basis, reason = "predicted", "the ranker's first choice"
         reason += f"; {keep_default}, but ttnn's own choice breaks a rule" if keep_default else ""
+    if winners and not measured and (broken := op.broken_rules(problem, chip, winners[0]["config"])):
+        reason += f"; the measured winner breaks the rule {broken[0].name}"
 
     config, time_ns = op.decode(chosen.candidates.row(index)), float(chosen.time_ns[index])
     terms = {name: value for name, value in chosen.terms.row(index).items() if not name.endswith("_ns")}
@@ -87,6 +87,22 @@ def decide(
         predicted_error=None if errors is None else float(errors[0]),
         plain_error=op.plain_error(problem, chip),
     )
+
+
+def _may_run(op: Op[Any], problem: Any, chip: Chip, config: Config, exclude: Sequence[Config]) -> bool:
+    return len(allowed(op, problem, chip, op.table(problem, chip, [config]), exclude)) > 0
+
+
+def _why_none(op: Op[Any], problem: Any, chip: Chip, exclude: Sequence[Config]) -> NoConfigError:
+    """Find what leaves no candidate: the error budget, the free L1, or the layouts."""
+    over_budget = op.space(problem, chip, ignoring=["budget"])
+    over_budget = over_budget.take(spared(op, problem, chip, over_budget, exclude))
+    if len(over_budget) and (errors := op.error(problem, chip, over_budget)) is not None:
+        return AccuracyError.for_problem(problem, float(errors.min()))
+    roomy = replace(chip, l1_bytes=UNLIMITED_L1_BYTES)
+    if not len(op.space(problem, roomy, ignoring=["budget"])):
+        return NoConfigError(f"no config for {problem} is valid; try interleaved DRAM tensors and the whole grid")
+    return NoConfigError(f"no config for {problem} is valid with {chip.l1_bytes:,} bytes of L1 free; free some L1")
 
 
 def allowed(op: Op[Any], problem: Any, chip: Chip, candidates: Table, exclude: Sequence[Config] = ()) -> Table:

@@ -9,8 +9,8 @@ from typing import Any
 
 from mmtune.errors import InputError, first_line
 from mmtune.files import cache_folder, digest, locked, write_atomically
-from mmtune.ops import Chip, Op
-from mmtune.ops.base import to_json
+from mmtune.ops import Chip, Config, Op
+from mmtune.ops.base import ABOUT_VALUES, to_json
 from mmtune.ops.chip import stand_in
 from mmtune.runtime import capture, ranker, selector, settings
 from mmtune.runtime.artifact import Artifact
@@ -26,12 +26,15 @@ _device_lock = threading.RLock()
 def decide(op: Op[Any], problem: Any, chip: Chip, device: Any, may_time: bool = True) -> Decision:
     """The selector's decision, with a cached winner if there is one. In tune mode a missing one is found first."""
     path = entry_path(op, problem, chip)
-    entry = _read(path, op, problem, chip)
+    entries = (_read(entry_path(op, each, chip), op, problem, chip) for each in op.same_goal(problem))
+    entry = next((each for each in entries if each and _is_accurate(op, problem, chip, each["config"])), None)
     if entry is None and may_time and settings.mode() == "tune" and (op.on_host or not capture.is_active(device)):
         try:
             # One timing at a time on a device, and one process for each problem; the others then read its result.
             with _device_lock, locked(path.with_suffix(".lock")):
-                entry = _read(path, op, problem, chip) or _tuned(op, problem, chip, device, path)
+                entry = _read(path, op, problem, chip)
+                if entry is None or not _is_accurate(op, problem, chip, entry["config"]):
+                    entry = _tuned(op, problem, chip, device, path)
         except (RuntimeError, OSError, InputError) as error:
             settings.fallback(f"nothing can be tuned, so picks are predicted: {first_line(error)}")
     if entry is None and (artifact := settings.artifact_for(op.name, chip.arch)):
@@ -43,6 +46,11 @@ def decide(op: Op[Any], problem: Any, chip: Chip, device: Any, may_time: bool = 
 def _from_artifact(op: Op[Any], problem: Any, chip: Chip, artifact: Artifact, _context: Any) -> Decision:
     """Remembered, because a first call asks twice: for its plan, and then for its tensors."""
     return selector.decide(op, problem, chip, artifact)
+
+
+def _is_accurate(op: Op[Any], problem: Any, chip: Chip, config: Config) -> bool:
+    """Tell whether a cached winner gives the values that this caller wants. One that doesn't is tuned again."""
+    return not any(rule.kind in (*ABOUT_VALUES, "request") for rule in op.broken_rules(problem, chip, config))
 
 
 def entry_path(op: Op[Any], problem: Any, chip: Chip) -> Path:

@@ -12,10 +12,11 @@ import numpy as np
 from mmtune import ops
 from mmtune.errors import InputError
 from mmtune.ops import Op
+from mmtune.ops.base import ABOUT_VALUES
 from mmtune.runtime import ranker, selector, settings
 from mmtune.sweep import sheet, tables
 
-COLUMNS = ("predicted_ns", "rank", "space_rank", "space_size")
+COLUMNS = ("predicted_ns", "rank", "space_rank", "space_size", "predicted_error")
 
 
 @dataclass
@@ -25,6 +26,12 @@ class Score:
     """What could not be run, or not safely, goes last, however fast."""
     space_rank: int | None
     space_size: int
+    predicted_error: float | None
+
+    def cells(self, rank: int) -> list[object]:
+        """Return the values of COLUMNS."""
+        error = None if self.predicted_error is None else f"{self.predicted_error:.3g}"
+        return [round(self.predicted_ns, 1), rank, self.space_rank, self.space_size, error]
 
 
 def predict(path: Path, artifact: Path | None) -> tuple[str, Counter[str]]:
@@ -63,7 +70,7 @@ def predict(path: Path, artifact: Path | None) -> tuple[str, Counter[str]]:
     writer.writerow([*(_inert(table.header[i]) for i in kept), *COLUMNS])
     for index, row in enumerate(table.rows):
         s = scores.get(index)
-        added = [round(s.predicted_ns, 1), ranks[index], s.space_rank, s.space_size] if s else [None] * len(COLUMNS)
+        added = s.cells(ranks[index]) if s else [None] * len(COLUMNS)
         writer.writerow([*(_inert(row.cells[i]) if i < len(row.cells) else "" for i in kept), *added])
     return "".join(f"{line[:-2]}\n" for line in lines), unscored
 
@@ -91,12 +98,17 @@ def _scores(op: Op[Any], cases: list[tables.Case], artifact_path: Path | None) -
     unsafe = unsafe | ~selector.spared(op, problem, chip, given, denied)
     preference = ranker.preference(given, time_ns)
 
-    space = selector.allowed(op, problem, chip, op.candidates(problem, chip), denied)
+    errors = op.error(problem, chip, given)
+
+    space = op.space(problem, chip, ignoring=ABOUT_VALUES)  # The ranks are about speed, whatever the error budget.
+    space = space.take(selector.spared(op, problem, chip, space, denied))
     in_order = ranker.rank(op, artifact, problem, chip, space).candidates if len(space) else space
     scores = []
     for i, case in enumerate(cases):
         row = op.identity(problem, chip, case.config)
         same = np.flatnonzero(np.all([getattr(in_order, name) == value for name, value in row.items()], axis=0))
         order = bool(unsafe[i]), float(preference[i]), float(terms.time_ns[i])
-        scores.append(Score(float(time_ns[i]), order, int(same[0]) + 1 if len(same) else None, len(space)))
+        space_rank = int(same[0]) + 1 if len(same) else None
+        error = None if errors is None else float(errors[i])
+        scores.append(Score(float(time_ns[i]), order, space_rank, len(space), error))
     return scores

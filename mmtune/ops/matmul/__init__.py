@@ -5,19 +5,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from mmtune.errors import InputError
 from mmtune.ops.base import Config, Op
 from mmtune.ops.chip import Chip, chip_of
 from mmtune.ops.matmul import accuracy, budget, cost, features, l1, launch, presets, space
 from mmtune.ops.matmul import config as configs
 from mmtune.ops.matmul import operands as gate_operands
-from mmtune.ops.matmul.candidate import DRAM_SHARDED, IN0, IN1, REUSE, TWO_D, Candidate
+from mmtune.ops.matmul.candidate import DRAM_SHARDED, IN0, IN1, REUSE, Candidate
 from mmtune.ops.matmul.problem import ChipsChoice, Problem
 from mmtune.ops.matmul.rules import RULES
 from mmtune.ops.table import Array, Table
-from mmtune.ops.tensors import DRAM
 
 __all__ = ["Matmul", "Problem"]
 
@@ -57,10 +54,13 @@ class Matmul(Op[Problem]):
     def allowed_error(self, problem: Problem, baseline_error: float) -> float:
         return problem.max_error or budget.FACTOR * baseline_error
 
-    def stand_ins(self, problem: Problem) -> Sequence[Problem]:
-        """A config that keeps the plain call's compute config serves a caller who left that open, too."""
-        unlimited = replace(problem, max_error=None)
-        return list(dict.fromkeys([problem, unlimited, problem.with_fixed_precision()]))
+    def same_goal(self, problem: Problem) -> Sequence[Problem]:
+        """Passing the plain call's compute config, or none, allows the same error. The rules judge the rest."""
+        return [problem, replace(problem, open_precision=not problem.open_precision)]
+
+    def same_programs(self, problem: Problem) -> Sequence[Problem]:
+        without_limit = self.same_goal(replace(problem, max_error=None)) if problem.max_error else []
+        return [*self.same_goal(problem), *without_limit]
 
     def shape(self, problem: Problem) -> tuple[int, ...]:
         """In tiles, with a batch that only A has folded into M: such problems run the same programs."""
@@ -95,12 +95,7 @@ class Matmul(Op[Problem]):
         return launch.launcher(problem, chip_of(device), config)
 
     def baseline(self, problem: Problem, chip: Chip) -> tuple[Problem, Config] | None:
-        """Interleaved in DRAM on the 2D family, with the smallest blocks there are; failing that, the default."""
-        plain = replace(problem, a_mem=DRAM, b_mem=DRAM, out_mem=DRAM, core_grid="")
-        c = self.space(plain, chip)
-        c = c.take((c.family == TWO_D) & (c.transpose_mcast == 0) & (c.in0_block_w <= 4) & (c.is_default == 0))
-        order = np.lexsort((c.out_block_h * c.out_block_w, -c.in0_block_w, -c.grid_x * c.grid_y))
-        return (plain, self.decode(c.row(order[0]))) if len(order) else super().baseline(plain, chip)
+        return gate_operands.baseline(self, problem, chip)
 
     def function(self, config: Config) -> str:
         return "minimal_matmul" if config["family"].startswith("minimal") else "matmul"

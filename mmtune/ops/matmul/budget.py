@@ -2,9 +2,11 @@
 
 from functools import lru_cache
 
+import numpy as np
+
 from mmtune.ops.base import Rule
-from mmtune.ops.chip import WORMHOLE, Chip
-from mmtune.ops.matmul import accuracy
+from mmtune.ops.chip import WORMHOLE, Chip, stand_in
+from mmtune.ops.matmul import accuracy, rules
 from mmtune.ops.matmul.candidate import MINIMAL, Candidate, fp32_acc, phases
 from mmtune.ops.matmul.config import as_moved
 from mmtune.ops.matmul.default import matmul_default
@@ -23,15 +25,33 @@ HIFI4_PHASES = FIDELITIES.index("HiFi4") + 1
 def plain_error(p: Problem, chip: Chip) -> float:
     """Model the error of `ttnn.matmul` with no program config.
 
-    ttnn may refuse a sharded operand, and then the measure is its call on interleaved copies. Where it has more than
-    one way to be called, the most accurate counts.
+    Where ttnn refuses the layout, the measure is its call on interleaved copies. Where it is unclear which call
+    applies, the most accurate one counts.
     """
+    choices = []
+    if p.a.sharded:
+        on_shards = matmul_default(p, chip)
+        if _ttnn_takes_the_shards(p, chip, on_shards):
+            return _least_error(p, [on_shards])
+        if not p.b.sharded:
+            choices.append(on_shards)
     interleaved = as_moved(p, p.a.sharded, p.b.sharded, p.out.sharded)
-    choices = [matmul_default(interleaved, chip)]
+    choices.append(matmul_default(interleaved, chip))
     if p.core_grid:
         choices.append(matmul_default(interleaved, chip, p.grid(chip)))
-    if p.a.sharded and not p.b.sharded:
-        choices.append(matmul_default(p, chip))
+    return _least_error(p, choices)
+
+
+def _ttnn_takes_the_shards(p: Problem, chip: Chip, choice: Candidate) -> bool:
+    """Tell whether the plain call surely runs on a sharded A: the config that it derives passes every rule."""
+    if not p.a.row or (p.b.sharded and p.batch_b == 1):
+        return False
+    grid_x, grid_y = p.a.grid
+    row = Table.of_rows(Candidate._fields, [choice._replace(grid_x=grid_x, grid_y=grid_y)])
+    return all(np.all(rule.holds(p, chip, row)) for rule in rules.RULES if rule.kind != "request")
+
+
+def _least_error(p: Problem, choices: list[Candidate]) -> float:
     return float(accuracy.error(p, Table.of_rows(Candidate._fields, choices)).min())
 
 
@@ -40,18 +60,14 @@ def limit(p: Problem, chip: Chip) -> float:
     return p.max_error or MODELLED_FACTOR * plain_error(p, chip)
 
 
-def error_budget(p: Problem, chip: Chip, c: Table) -> Array:
-    return accuracy.error(p, c) <= limit(p, chip)
-
-
 def k_padding(p: Problem, chip: Chip, c: Table) -> Array | bool:
     return p.K % TILE == 0 or c.family != MINIMAL
 
 
 def compute_config(p: Problem, chip: Chip, c: Table) -> Array | bool:
-    keeps_fidelity = c.new_phases == 0
+    keeps_fidelity: Array = c.new_phases == 0
     if not p.open_precision:
-        return keeps_fidelity & (c.adds_fp32_acc == 0)
+        return keeps_fidelity & np.equal(c.adds_fp32_acc, 0)
     return p.max_error is not None or keeps_fidelity
 
 
@@ -60,22 +76,21 @@ def wormhole_hifi4(p: Problem, chip: Chip, c: Table) -> Array | bool:
         return True
     as_plain = (c.new_phases == 0) & (c.adds_fp32_acc == 0)
     has_the_bug = (phases(p, c) == HIFI4_PHASES) & fp32_acc(p, c)
-    return as_plain | ~has_the_bug
+    return np.logical_or(as_plain, ~has_the_bug)
 
 
-RULES: list[Rule[Problem]] = [
-    Rule(
-        "error_budget",
-        f"the modelled error is within max_error, or else safely within {FACTOR}x the plain call's",
-        error_budget,
-        "accuracy",
-    ),
-    Rule(
-        "k_padding",
-        "minimal_matmul sums K's tile padding, which other ops leave dirty, so K is whole tiles (#39270)",
-        k_padding,
-        "accuracy",
-    ),
+def wormhole_simulator(p: Problem, chip: Chip, c: Table) -> Array | bool:
+    if chip.arch != WORMHOLE or stand_in() != "simulator":
+        return True
+    reloads_partial_sums = (c.family != MINIMAL) & (c.in0_block_w < p.Kt)
+    return np.logical_or(c.adds_fp32_acc == 0, ~reloads_partial_sums)
+
+
+def error_budget(p: Problem, chip: Chip, c: Table) -> Array:
+    return accuracy.error(p, c) <= limit(p, chip)
+
+
+PRECISION_RULES: list[Rule[Problem]] = [
     Rule(
         "compute_config",
         "a caller's compute config is kept whole, and the fidelity changes only under max_error",
@@ -84,8 +99,30 @@ RULES: list[Rule[Problem]] = [
     ),
     Rule(
         "wormhole_hifi4",
-        "Wormhole's HiFi4 with fp32 accumulation gets rare elements wrong, so mmtune never chooses it (#38306)",
+        "Wormhole's HiFi4 with fp32 accumulation gets rare elements wrong, so it is never chosen (#38306)",
         wormhole_hifi4,
         "hazard",
+    ),
+    Rule(
+        "wormhole_simulator",
+        "the Wormhole simulator exits when ttnn.matmul reloads fp32 partial sums, so they are not chosen there",
+        wormhole_simulator,
+        "hazard",
+    ),
+]
+"""The rules that say which changes to the compute config are allowed at all."""
+RULES: list[Rule[Problem]] = [
+    *PRECISION_RULES,
+    Rule(
+        "k_padding",
+        "minimal_matmul sums K's tile padding, which other ops leave dirty, so its K is whole tiles (#39270)",
+        k_padding,
+        "accuracy",
+    ),
+    Rule(
+        "error_budget",
+        f"the modelled error is within max_error, or else safely within {FACTOR}x the plain call's",
+        error_budget,
+        "budget",
     ),
 ]

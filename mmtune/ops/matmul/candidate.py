@@ -61,11 +61,15 @@ def minimal_split(p: Problem, grid_x: int, grid_y: int) -> tuple[int, int]:
     return ceil_div(p.rows, m_cores), ceil_div(p.Nt, n_cores)
 
 
-def dram_sharded_block(p: Problem, chip: Chip, workers: int) -> tuple[int, int]:
-    """The output width of one DRAM reader, padded to whole subblocks as ttnn pads it, and that subblock's width."""
-    width = ceil_div(p.Nt, chip.dram_banks * workers)
-    best = max(w for w in range(1, p.dest_tiles + 1) if width % w == 0)
-    for w in range(best + 1, p.dest_tiles + 1):
+def dram_reader_width(p: Problem, chip: Chip, workers: int) -> int:
+    """Return the columns of tiles that one reader of the DRAM-sharded family computes."""
+    return int(ceil_div(p.Nt, chip.dram_banks * workers))
+
+
+def padded_reader_block(width: int, dest_tiles: int) -> tuple[int, int]:
+    """Pad a DRAM reader's width to whole subblocks as ttnn does. Return it with the subblock's width."""
+    best = max(w for w in range(1, dest_tiles + 1) if width % w == 0)
+    for w in range(best + 1, dest_tiles + 1):
         if ceil_div(width, w) < ceil_div(width, best):
             best = w
     return best * ceil_div(width, best), best

@@ -17,8 +17,9 @@ from mmtune.ops.matmul.candidate import (
     REUSE,
     TWO_D,
     Candidate,
-    dram_sharded_block,
+    dram_reader_width,
     minimal_split,
+    padded_reader_block,
 )
 from mmtune.ops.matmul.default import matmul_default, minimal_default
 from mmtune.ops.matmul.problem import FIDELITIES, Problem
@@ -158,7 +159,7 @@ def _explicit(p: Problem, chip: Chip, family: int, config: Config) -> Candidate:
         workers = _size(config, "num_workers_per_dram_bank", 1)
         cores = _size(config, "in0_shard_cores", p.a.cores or max(d for d in divisors(p.Kt) if d <= 32))
         m, n = _size(config, "per_core_M", p.Mt), _size(config, "per_core_N", ceil_div(p.Nt, cores))
-        w, sw = dram_sharded_block(p, chip, workers)
+        w, sw = padded_reader_block(dram_reader_width(p, chip, workers), p.dest_tiles)
         return Candidate(DRAM_SHARDED, *grid, m, n, m, w, k, 1, sw, 0, 1, workers, cores)
     m, n, sh, sw = (_size(config, word) for word in (*_SPLIT[1:], *_SUBBLOCK))
     if family == REUSE:

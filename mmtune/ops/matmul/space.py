@@ -8,6 +8,7 @@ import numpy as np
 
 from mmtune.ops.base import Rule
 from mmtune.ops.chip import Chip
+from mmtune.ops.matmul import budget, summing
 from mmtune.ops.matmul.candidate import (
     DRAM_SHARDED,
     IN0,
@@ -16,15 +17,16 @@ from mmtune.ops.matmul.candidate import (
     REUSE,
     TWO_D,
     Candidate,
-    dram_sharded_block,
+    dram_reader_width,
     minimal_split,
+    padded_reader_block,
+    phases,
 )
 from mmtune.ops.matmul.config import encode, senders
-from mmtune.ops.matmul.problem import Problem
+from mmtune.ops.matmul.problem import DEST_TILES_FP32, Problem
 from mmtune.ops.matmul.rules import RULES, chip_workers
 from mmtune.ops.table import Array, Table, ceil_div, divisors
 
-MAX_K_BLOCK = 64
 MAX_BLOCK_TILES = 2560
 """More than L1 holds of the smallest tile."""
 BEAM = 16
@@ -37,13 +39,16 @@ _MINIMAL_SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 14, 16, 18, 20, 24, 32)
 def candidates(p: Problem, chip: Chip, beam: int | None = None) -> Table:
     """The space. With a `beam`, only that many of each family's tilings are expanded."""
     tilings = _tilings(p, chip)
+    # Every family but minimal_matmul shares 2D's compute kernel, and so its rounding.
+    ways = {kernel: summing.ways(p, chip, kernel, with_over_budget=beam is None) for kernel in (TWO_D, MINIMAL)}
     if beam is not None:
-        tilings = tilings[_most_promising(p, chip, Table.of_rows(Candidate._fields, tilings), beam)]
+        least_phases = min((int(phases(p, each).min()) for each in ways.values() if len(each)), default=p.phases)
+        tilings = tilings[_most_promising(p, chip, Table.of_rows(Candidate._fields, tilings), beam, least_phases)]
     moves = {"move_a": p.a.sharded, "move_b": p.b.sharded, "move_out": p.out.sharded}
     defaults = [encode(p, chip, {"family": "default", **moves})]
     if p.batch_a < p.batch_b and not p.a.sharded:
         defaults.append(encode(p, chip, {"family": "default", **moves, "move_a": True}))
-    return Table.of_rows(Candidate._fields, np.concatenate([np.array(defaults), _expanded(p, tilings)]))
+    return Table.of_rows(Candidate._fields, np.concatenate([np.array(defaults), *_expanded(p, tilings, ways)]))
 
 
 def _shares(size: int, most_cores: int, least_cores: int, also: tuple[int, ...] = ()) -> list[int]:
@@ -85,9 +90,9 @@ def _splits(p: Problem, chip: Chip) -> Iterator[Candidate]:
             yield Candidate(MINIMAL, *grid, m, n, m, n, fuse_batch=1)
     if p.rows == 1 and p.b.is_a("DRAM_WIDTH_SHARDED"):
         for cores, workers in product((d for d in divisors(p.Kt) if d <= chip.cores), range(1, chip_workers(chip) + 1)):
-            w, sw = dram_sharded_block(p, chip, workers)
+            w = dram_reader_width(p, chip, workers)
             for n in sorted({-(-p.Nt // cores), p.out.shard_w} - {0}):
-                yield Candidate(DRAM_SHARDED, chip.grid_x, chip.grid_y, 1, n, 1, w, 1, 1, sw, 0, 1, workers, cores)
+                yield Candidate(DRAM_SHARDED, chip.grid_x, chip.grid_y, 1, n, 1, w, 1, 1, 1, 0, 1, workers, cores)
 
 
 def _minimal_grids(p: Problem, x: int, y: int) -> list[tuple[int, int]]:
@@ -156,7 +161,7 @@ def _may_be_valid(p: Problem, chip: Chip, c: Table, rules: list[Rule[Problem]] =
     return mask
 
 
-def _most_promising(p: Problem, chip: Chip, c: Table, beam: int) -> Array:
+def _most_promising(p: Problem, chip: Chip, c: Table, beam: int, least_phases: int) -> Array:
     """The rows of each family's best valid tilings by a plain roofline, in cycles."""
     a_tile, b_tile, out_tile, _ = p.tile_bytes
     m, n, h, w = c.per_core_M, c.per_core_N, c.out_block_h, c.out_block_w
@@ -167,7 +172,7 @@ def _most_promising(p: Problem, chip: Chip, c: Table, beam: int) -> Array:
     a_bytes, b_bytes = m * across * (p.Kt * a_tile), n * down * (p.Kt * b_tile)
     b_reads = np.where(reuse, p.rows / m, loops * down)
     dram = (p.rows * a_tile * (p.a.buffer == "DRAM") * across + p.Nt * b_tile * b_reads) * (p.Kt / 250)
-    math = loops * m * n * p.Kt * (p.phases * 16 + 12 / np.minimum(h * w, p.dest_tiles))
+    math = loops * m * n * p.Kt * (least_phases * 16 + 12 / np.minimum(h * w, p.dest_tiles))
     noc = loops * np.maximum(a_bytes, b_bytes) / 20
     tail = p.rows * p.Nt * out_tile / 200 / np.where(c.family == MINIMAL, down * across, 1)
     moved = (
@@ -177,7 +182,7 @@ def _most_promising(p: Problem, chip: Chip, c: Table, beam: int) -> Array:
     # Big blocks leave room for few K tiles, and minimal_matmul copies its padding out too.
     cycles = cycles * (1 + h * w * (out_tile + 4096) / (8 * chip.l1_bytes)) + 30 * h * w * down * across
     cycles = cycles + (c.family == DRAM_SHARDED) * (c.per_core_N + p.Kt / np.maximum(c.in0_shard_cores, 1)) * 40
-    order = np.flatnonzero(_may_be_valid(p, chip, c))
+    order = np.flatnonzero(_may_be_valid(p, chip, c) & budget.k_padding(p, chip, c))
     order = order[np.argsort(cycles[order], kind="stable")]
     kind = (c.family * 2 + c.transpose_mcast)[order]
     best = [order[kind == each] for each in np.unique(kind)]
@@ -194,20 +199,36 @@ def _subblocks(h: int, w: int, dest_tiles: int) -> Array:
     return np.array([(sh, sw) for sh in divisors(h) for sw in divisors(w) if sh * sw <= dest_tiles], dtype=np.int64)
 
 
-def _expanded(p: Problem, tilings: Array) -> Array:
-    """Each tiling with every subblock and every K block."""
-    if not len(tilings):
-        return tilings
-    subblocks = [
-        np.array([[1, sw]]) if family == DRAM_SHARDED else _subblocks(h, w, p.dest_tiles)
-        for family, h, w, sw in tilings[:, [0, 5, 6, 9]].tolist()
-    ]
-    rows = np.repeat(tilings, [len(each) for each in subblocks], axis=0)
-    rows[:, _COLUMN["out_subblock_h"] : _COLUMN["transpose_mcast"]] = np.concatenate(subblocks)
-    k_blocks = [d for d in divisors(p.Kt) if d <= MAX_K_BLOCK or (p.a.sharded and d in (p.Kt, p.a.shard_w))]
-    padded = sorted({*k_blocks, *(k for k in (2, 3, 4, 5, 6, 8, 10, 12, 16) if k < p.Kt)})  # minimal_matmul pads K
+def _expanded(p: Problem, tilings: Array, ways: dict[int, Table]) -> list[Array]:
+    """Combine each tiling with every subblock, and with every way to sum along K that its kernel has."""
     parts = []
-    for part, choices in ((rows[rows[:, 0] != MINIMAL], k_blocks), (rows[rows[:, 0] == MINIMAL], padded)):
-        parts.append(np.repeat(part, len(choices), axis=0))
-        parts[-1][:, _COLUMN["in0_block_w"]] = np.tile(choices, len(part))
-    return np.concatenate(parts)
+    is_minimal = tilings[:, _COLUMN["family"]] == MINIMAL
+    for kernel, kernel_tilings in ((TWO_D, tilings[~is_minimal]), (MINIMAL, tilings[is_minimal])):
+        if not len(kernel_tilings):
+            continue
+        for adds_fp32_acc in (0, 1):
+            chosen = ways[kernel].take(ways[kernel].adds_fp32_acc == adds_fp32_acc)
+            if not len(chosen):
+                continue
+            rows = _with_subblocks(kernel_tilings, DEST_TILES_FP32 if adds_fp32_acc else p.dest_tiles)
+            part = np.repeat(rows, len(chosen), axis=0)
+            for name in ("in0_block_w", "adds_fp32_acc", "new_phases"):
+                part[:, _COLUMN[name]] = np.tile(getattr(chosen, name), len(rows))
+            parts.append(part)
+    return parts
+
+
+def _with_subblocks(tilings: Array, dest_tiles: int) -> Array:
+    """Repeat each tiling for every subblock that fits the destination registers."""
+    tilings = tilings.copy()
+    subblocks = []
+    shapes = tilings[:, [_COLUMN["family"], _COLUMN["out_block_h"], _COLUMN["out_block_w"]]]
+    for index, (family, height, width) in enumerate(shapes.tolist()):
+        if family == DRAM_SHARDED:  # ttnn chooses the subblock, and pads the reader's block to suit it.
+            tilings[index, _COLUMN["out_block_w"]], subblock_w = padded_reader_block(width, dest_tiles)
+            subblocks.append(np.array([[1, subblock_w]]))
+        else:
+            subblocks.append(_subblocks(height, width, dest_tiles))
+    rows = np.repeat(tilings, [len(each) for each in subblocks], axis=0)
+    rows[:, [_COLUMN["out_subblock_h"], _COLUMN["out_subblock_w"]]] = np.concatenate(subblocks)
+    return rows

@@ -1,0 +1,64 @@
+"""The ways to sum along K: a K block, with the changes to the compute config that keep it within the error budget."""
+
+import numpy as np
+
+from mmtune.ops.chip import Chip
+from mmtune.ops.matmul import accuracy, budget
+from mmtune.ops.matmul.candidate import MINIMAL, phases
+from mmtune.ops.matmul.problem import FIDELITIES, Problem
+from mmtune.ops.table import Array, Table, divisors
+
+MAX_K_BLOCK = 64
+MINIMAL_K_BLOCKS = (2, 3, 4, 5, 6, 8, 10, 12, 16)
+"""minimal_matmul pads K to whole blocks, so its K block need not divide Kt."""
+
+
+def ways(p: Problem, chip: Chip, family: int, with_over_budget: bool) -> Table:
+    """List the columns `in0_block_w`, `adds_fp32_acc` and `new_phases` that are worth trying in a family.
+
+    More precision never runs faster, so each K block gets only the cheapest settings that meet the budget.
+    `with_over_budget` adds every K block with the problem's own compute config, for the rules to judge.
+    """
+    every = _every_way(p, family)
+    for rule in budget.PRECISION_RULES:
+        if (holds := rule.holds(p, chip, every)) is not True:
+            every = every.take(holds)
+    error = accuracy.error(p, every)
+    within = error <= budget.limit(p, chip)
+    kept = within & ~_has_a_cheaper_way(p, every, within)
+    if with_over_budget:
+        kept |= (every.adds_fp32_acc == 0) & (every.new_phases == 0)
+        kept[np.argmin(error)] |= not within.any()  # This lets the selector name the best error that is possible.
+    return every.take(kept)
+
+
+def _every_way(p: Problem, family: int) -> Table:
+    may_add_fp32_acc = p.open_precision and not p.fp32_dest_acc
+    other_phases = []
+    if p.open_precision and p.max_error:
+        other_phases = [count for count in range(1, len(FIDELITIES) + 1) if count != p.phases]
+    return Table.product(
+        family=[family],
+        in0_block_w=_k_blocks(p, family),
+        adds_fp32_acc=(0, 1) if may_add_fp32_acc else (0,),
+        new_phases=(0, *other_phases),
+    )
+
+
+def _k_blocks(p: Problem, family: int) -> list[int]:
+    sizes = {size for size in divisors(p.Kt) if size <= MAX_K_BLOCK}
+    if p.a.sharded:  # Some families read a whole shard of A in one step.
+        sizes |= {p.Kt, p.a.shard_w} & set(divisors(p.Kt))
+    if family == MINIMAL:
+        sizes |= {size for size in MINIMAL_K_BLOCKS if size < p.Kt}
+    return sorted(sizes)
+
+
+def _has_a_cheaper_way(p: Problem, every: Table, within: Array) -> Array:
+    """Tell for each way whether another has the same K block, needs no more precision, and meets the budget."""
+    passes = phases(p, every)
+    same_k_block = np.equal.outer(every.in0_block_w, every.in0_block_w)
+    no_more_passes = np.greater_equal.outer(passes, passes)
+    no_wider_sums = np.greater_equal.outer(every.adds_fp32_acc, every.adds_fp32_acc)
+    another = ~np.eye(len(every), dtype=bool)
+    return np.asarray((same_k_block & no_more_passes & no_wider_sums & another & within).any(axis=1))
