@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mmtune.errors import InputError
+from mmtune.errors import InputError, first_line
 from mmtune.ops import Chip, Config, Op
 from mmtune.ops.base import to_json
 from mmtune.ops.chip import require_ttnn, stand_in
@@ -126,13 +126,20 @@ def compare(supervisor: Supervisor, problem: Any, seed: int, artifact: Path | No
         comparison.runs["operands"] = trial.failed(failure)
         return comparison
 
-    baseline = _run_plain(trial, op.plain_error(problem, chip), comparison.runs)
+    try:
+        plain_error = op.plain_error(problem, chip)
+        config = _random_candidate(op, problem, chip, seed)
+    except Exception as error:  # a fault in the rules or the model fails this problem, and the audit goes on
+        comparison.runs["pick"] = Run("crash", f"mmtune raised {type(error).__name__}: {first_line(error)}")
+        return comparison
+
+    baseline = _run_plain(trial, plain_error, comparison.runs)
     if baseline:
         comparison.allowed_error = op.allowed_error(problem, max(baseline.l2, gate.ERROR_FLOOR))
 
     comparison.runs["pick"] = _run_pick(trial)
     judge(comparison.runs["pick"], baseline, comparison.allowed_error)
-    if config := _random_candidate(op, problem, chip, seed):
+    if config:
         run = trial.run("candidate", config)
         run.config = config
         run.modelled_error = gate.modelled_error(op, problem, chip, config)
