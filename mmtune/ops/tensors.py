@@ -4,11 +4,14 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mmtune.errors import InputError, unknown
 from mmtune.ops.chip import Chip, ttnn_is_at_least
 from mmtune.ops.table import ceil_div, divisors
+
+if TYPE_CHECKING:
+    from ttnn import CoreRangeSet
 
 TILE = 32
 TILE_BYTES = {"FLOAT32": 4096, "BFLOAT16": 2048, "BFLOAT8_B": 1088, "BFLOAT4_B": 576}
@@ -35,6 +38,11 @@ def dtype_named(name: str) -> str:
     return _DTYPE_SPELLINGS[text]
 
 
+def is_block_float(dtype: str) -> bool:
+    """Tell whether the dtype shares one exponent among 16 values of a row, as bfp8 and bfp4 do."""
+    return dtype.endswith("_B")
+
+
 def check_sizes(**sizes: object) -> None:
     for name, size in sizes.items():
         if type(size) is not int or not 1 <= size <= MAX_SIZE:
@@ -56,7 +64,7 @@ class Memory:
     shard_w: int = 0
     cores: int = 0
     row: int = 0
-    """Cores in a full row of the shard grid. Zero if the grid does not fill rows from core (0, 0)."""
+    """Cores in a full row of the shard grid. Zero if the grid does not fill rows from core (0, 0), in order."""
     col_major: bool = False
 
     def __str__(self) -> str:
@@ -143,12 +151,29 @@ class Memory:
         buffer, spec = "DRAM" if config.buffer_type == ttnn.BufferType.DRAM else "L1", config.shard_spec
         if spec is None:
             return Memory(buffer, "ND_SHARDED" if config.nd_shard_spec else config.memory_layout.name)
-        corner, cores = spec.grid.bounding_box().end, spec.grid.num_cores()
-        rows = ttnn.num_cores_to_corerangeset(cores, ttnn.CoreCoord(corner.x + 1, corner.y + 1), True)
-        regular = spec.grid.subtract(rows).num_cores() == 0 and not any(size % TILE for size in spec.shape)
+        whole_tiles = not any(size % TILE for size in spec.shape)
+        row = _row_length(spec.grid) if whole_tiles else 0
         col_major = spec.orientation == ttnn.ShardOrientation.COL_MAJOR
         h, w = map(tiles, spec.shape)
-        return Memory(buffer, config.memory_layout.name, h, w, cores, regular * (corner.x + 1), col_major)
+        return Memory(buffer, config.memory_layout.name, h, w, spec.grid.num_cores(), row, col_major)
+
+
+def _row_length(grid: "CoreRangeSet") -> int:
+    """Return the cores in a row if the grid lists its cores row by row from (0, 0), or else zero.
+
+    Shards are dealt to the grid's ranges in the order of the list. The matmul kernels look for them row by row, so the
+    right cores in another order give a wrong product.
+    """
+    row: int = grid.bounding_box().end.x + 1
+    next_core = 0
+    for cores in grid.ranges():
+        first = cores.start.y * row + cores.start.x
+        last = cores.end.y * row + cores.end.x
+        count = (cores.end.x - cores.start.x + 1) * (cores.end.y - cores.start.y + 1)
+        if first != next_core or last != first + count - 1:
+            return 0
+        next_core += count
+    return row
 
 
 @lru_cache(maxsize=4096)
@@ -215,7 +240,7 @@ def repeated(tensor: Any, times: Sequence[int]) -> Any:
     """`ttnn.repeat` into DRAM. Older releases can't repeat a block format, so there it goes by way of bf16."""
     import ttnn
 
-    if not tensor.dtype.name.endswith("_B") or ttnn_is_at_least(0, 81):
+    if not is_block_float(tensor.dtype.name) or ttnn_is_at_least(0, 81):
         return ttnn.repeat(tensor, times, memory_config=ttnn.DRAM_MEMORY_CONFIG)
     wide = ttnn.typecast(tensor, ttnn.bfloat16, memory_config=ttnn.DRAM_MEMORY_CONFIG)
     return ttnn.typecast(ttnn.repeat(wide, times), tensor.dtype)

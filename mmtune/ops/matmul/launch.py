@@ -8,7 +8,7 @@ from mmtune.ops.base import Config
 from mmtune.ops.chip import Chip, ttnn_is_at_least
 from mmtune.ops.matmul.config import COMPUTE, GRID, MOVES, as_computed
 from mmtune.ops.matmul.problem import Problem
-from mmtune.ops.tensors import DRAM, Memory, memory_named, repeated
+from mmtune.ops.tensors import DRAM, Memory, is_block_float, memory_named, repeated
 
 _CONFIG_CLASSES = {
     "2d": "MatmulMultiCoreReuseMultiCastProgramConfig",
@@ -207,7 +207,7 @@ def code(p: Problem, chip: Chip, config: Config) -> str:
         moves["a"].append(
             Call("repeat", (_Variable("[*tuple(b.shape)[:-2], 1, 1]"),), {"memory_config": memory_named(DRAM)})
         )
-        if p.a_dtype.endswith("_B") and not ttnn_is_at_least(0, 81):  # as in `repeated`
+        if is_block_float(p.a_dtype) and not ttnn_is_at_least(0, 81):  # as in `repeated`
             there, back = (Call("typecast", (Name(dtype),)) for dtype in ("bfloat16", p.a_dtype.lower()))
             moves["a"][-1:] = there, moves["a"][-1], back
     lines, names = [], {name: name for name in moves}

@@ -1,7 +1,4 @@
-"""What a matmul candidate must satisfy: ttnn's checks, the L1 fit, and hazards reported on silicon.
-
-Numbers such as #54798 are reports in tenstorrent/tt-metal.
-"""
+"""What a matmul candidate must satisfy: ttnn's checks, the L1 fit, and the hazards of hazards.py."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,9 +7,11 @@ import numpy as np
 
 from mmtune.ops.base import Rule, RuleKind
 from mmtune.ops.chip import BLACKHOLE, Chip, ttnn_is_at_least
+from mmtune.ops.matmul import hazards
 from mmtune.ops.matmul.candidate import DRAM_SHARDED, IN0, IN1, MINIMAL, MULTICORE, REUSE, TWO_D, fp32_acc
 from mmtune.ops.matmul.l1 import peak_bytes
 from mmtune.ops.matmul.problem import DEST_TILES, DEST_TILES_FP32, Problem
+from mmtune.ops.matmul.shares import is_one_block, rows_to_share
 from mmtune.ops.table import Table, ceil_div
 from mmtune.ops.tensors import Memory
 
@@ -28,16 +27,8 @@ def rule(reason: str, kind: RuleKind = "check") -> Callable[[Test], Test]:
     return register
 
 
-def _rows(p: Problem, c: Table) -> Any:
-    return p.Mt if p.batch == 1 else np.where(c.fuse_batch | (c.family == REUSE), p.rows, p.Mt)
-
-
 def _blocks(p: Problem, c: Table) -> tuple[Any, Any]:
-    return ceil_div(_rows(p, c), c.per_core_M), ceil_div(p.Nt, c.per_core_N)
-
-
-def _one_block(c: Table) -> Any:
-    return (c.out_block_h == c.per_core_M) & (c.out_block_w == c.per_core_N)
+    return ceil_div(rows_to_share(p, c), c.per_core_M), ceil_div(p.Nt, c.per_core_N)
 
 
 def _has_shards(memory: Memory, h: Any, w: Any, cores: Any) -> Any:
@@ -174,7 +165,7 @@ def b_shards(p: Problem, chip: Chip, c: Table) -> Any:
     if b.is_a("DRAM_WIDTH_SHARDED"):
         fits = (c.family == TWO_D) & (c.transpose_mcast == 0) & (p.batch_b == 1)
     elif b.is_a("L1_WIDTH_SHARDED"):
-        fits = (c.family == IN0) & _has_shards(b, p.Kt, c.per_core_N, columns) & _same_rows(b, c) & _one_block(c)
+        fits = (c.family == IN0) & _has_shards(b, p.Kt, c.per_core_N, columns) & _same_rows(b, c) & is_one_block(c)
     elif b.is_a("L1_HEIGHT_SHARDED") and a.is_a("L1_HEIGHT_SHARDED") and (a.row, a.col_major) == (b.row, b.col_major):
         whole = (c.per_core_M % p.Mt == 0) & _has_shards(b, c.per_core_M // p.Mt * p.Kt, p.Nt, rows)
         fits = (c.family == REUSE) & (c.move_a == 0) & whole
@@ -192,7 +183,7 @@ def out_shards(p: Problem, chip: Chip, c: Table) -> Any:
         across = np.where(c.transpose_mcast, rows, columns)
         family = (c.family == TWO_D) & (not out.cores or (c.transpose_mcast == out.col_major) & (out.row == across))
     elif out.is_a("L1_WIDTH_SHARDED"):
-        family = (c.family == IN0) & (c.per_core_M == _rows(p, c)) & _same_rows(out, c)
+        family = (c.family == IN0) & (c.per_core_M == rows_to_share(p, c)) & _same_rows(out, c)
     elif out.is_a("L1_HEIGHT_SHARDED"):
         reuse = (c.family == REUSE) & p.a.sharded & (c.move_a == 0)
         family = ((c.family == IN1) | reuse) & (c.per_core_N == p.Nt) & _same_rows(out, c)
@@ -205,6 +196,8 @@ def out_shards(p: Problem, chip: Chip, c: Table) -> Any:
 def dram_sharded(p: Problem, chip: Chip, c: Table) -> Any:
     if not (family := c.family == DRAM_SHARDED).any():
         return True
+    if p.b.col_major:
+        return ~family
     bank_width, cores = ceil_div(p.Nt, chip.dram_banks), np.maximum(c.in0_shard_cores, 1)
     width, columns = np.maximum(p.Kt // cores, 1), ceil_div(p.Nt, c.per_core_N)
     b = p.b.is_a("DRAM_WIDTH_SHARDED") & _has_shards(p.b, p.Kt, bank_width, chip.dram_banks) & (c.move_b == 0)
@@ -233,48 +226,4 @@ def l1_fit(p: Problem, chip: Chip, c: Table) -> Any:
     return peak_bytes(p, chip, c) <= chip.l1_bytes
 
 
-@rule("Reuse with a split M has a core for each block, or the result is garbage (#54798)", "hazard")
-def reuse_one_block_a_core(p: Problem, chip: Chip, c: Table) -> Any:
-    return (c.family != REUSE) | (c.per_core_M >= p.Mt) | (p.rows <= c.per_core_M * c.grid_x * c.grid_y)
-
-
-@rule("Reuse's out_subblock_h divides Mt (#34137)", "hazard")
-def reuse_subblock(p: Problem, chip: Chip, c: Table) -> Any:
-    return (c.family != REUSE) | (p.Mt % c.out_subblock_h == 0)
-
-
-@rule("a broadcast over B's batch has one output block a core, or it hangs (#57183)", "hazard")
-def broadcast_one_block(p: Problem, chip: Chip, c: Table) -> Any:
-    return p.batch_a >= p.batch_b or (c.move_a > 0) | _one_block(c)
-
-
-@rule("per_core_M is at most Mt, or the next tensor in DRAM is overwritten (#51550)", "hazard")
-def within_m(p: Problem, chip: Chip, c: Table) -> Any:
-    return (c.family > IN1) | (c.per_core_M <= _rows(p, c))
-
-
-@rule("mcast_in0 holds all of M and mcast_in1 all of N, and a batched B is never fused (#26710, #48923)", "hazard")
-def whole_axis(p: Problem, chip: Chip, c: Table) -> Any:
-    axis = ((c.family != IN0) | (c.per_core_M >= _rows(p, c))) & ((c.family != IN1) | (c.per_core_N >= p.Nt))
-    return axis & (p.batch_b == 1 or (c.family > IN1) | (c.fuse_batch == 0))
-
-
-@rule("a multicast's sharded output is one block a core, with no unfused batch (#16439, #42572)", "hazard")
-def sharded_output_one_block(p: Problem, chip: Chip, c: Table) -> Any:
-    return not p.out.sharded or (c.move_out > 0) | (c.family > IN1) | (_one_block(c) & (c.fuse_batch > 0))
-
-
-@rule("a height-sharded A with in0_block_w == Kt doesn't split the output block both ways (#26150)", "hazard")
-def height_shard_blocks(p: Problem, chip: Chip, c: Table) -> Any:
-    if p.a.layout != "HEIGHT_SHARDED":
-        return True
-    one_way = (c.out_block_h == c.per_core_M) | (c.out_block_w == c.per_core_N)
-    return (c.move_a > 0) | (c.family > IN1) | (c.in0_block_w < p.Kt) | one_way
-
-
-@rule("2D on DRAM-sharded weights is no wider than the banks or 8, with whole-width blocks (#21984)", "hazard")
-def dram_weights_2d(p: Problem, chip: Chip, c: Table) -> Any:
-    if p.b.buffer != "DRAM" or not p.b.sharded:
-        return True
-    safe = (c.grid_x <= min(chip.dram_banks, 8)) & (c.out_block_w == c.per_core_N)
-    return (c.move_b > 0) | (c.family != TWO_D) | safe
+RULES.extend(hazards.RULES)
