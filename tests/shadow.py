@@ -32,6 +32,15 @@ def _same(x, *_, **__):
     return x
 
 
+def _reshape(x, shape, padded_shape=None, **_):
+    """A view whose shape takes in the padding shows values that nothing may depend on."""
+    if padded_shape is None or math.prod(shape) == x.numel():
+        return x
+    whole = torch.full(tuple(shape), math.nan)
+    whole[tuple(map(slice, (1,) * (whole.dim() - x.dim()) + x.shape))] = x
+    return whole
+
+
 def _slice(x, starts, ends, *_, **__):
     return x[tuple(map(slice, starts, ends))]
 
@@ -39,8 +48,19 @@ def _slice(x, starts, ends, *_, **__):
 LOCAL = {
     **dict.fromkeys(("matmul", "linear", "experimental.minimal_matmul"), _product),
     **dict.fromkeys(
-        ("to_memory_config", "to_layout", "to_device", "from_device", "typecast", "reshape", "clone"), _same
+        (
+            "to_memory_config",
+            "to_layout",
+            "tilize_with_val_padding",
+            "to_device",
+            "from_device",
+            "typecast",
+            "experimental.view",
+            "clone",
+        ),
+        _same,
     ),
+    "reshape": _reshape,
     "transpose": lambda x, first, second, **_: x.transpose(first, second),
     "permute": lambda x, order, **_: x.permute(*order),
     "repeat": lambda x, times, **_: x.repeat(*times),

@@ -7,6 +7,7 @@ from typing import Any
 import ttnn
 
 from mmtune.errors import ShapeError
+from mmtune.ops.tensors import is_block_float
 from mmtune.runtime import api, local, mesh, operands
 
 _TERM = r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*"
@@ -44,6 +45,7 @@ def einsum(equation: str, *tensors: Any, **keywords: Any) -> Any:
                 "einsum on a ttnn tensor that is on the host or sharded over a mesh is not supported"
             )
     inputs, output = _parsed(equation, [len(tensor.shape) for tensor in tensors])
+    tensors = tuple(mesh.trimmed(tensor) if _is_tiled(tensor) else tensor for tensor in tensors)
     sizes: dict[Any, int] = {}
     for labels, tensor in zip(inputs, tensors, strict=True):
         for label, size in zip(labels, tensor.shape, strict=True):
@@ -53,7 +55,8 @@ def einsum(equation: str, *tensors: Any, **keywords: Any) -> Any:
                 )
             sizes[label] = sizes.get(label, 1) if size == 1 else size
     if len(tensors) == 1:
-        return _apart(_arranged(tensors[0], inputs[0], [[label] for label in output], sizes), tensors[0])
+        out = _arranged(tensors[0], inputs[0], [[label] for label in output], sizes)
+        return _apart(_as_dtype(out, tensors[0].dtype), tensors[0])
 
     # A dim of size 1 is as good as absent, which is how broadcasting falls out.
     left, right = (
@@ -74,12 +77,33 @@ def einsum(equation: str, *tensors: Any, **keywords: Any) -> Any:
     ):
         keywords["out_placement"] = "replicate"
     memory_config = keywords.pop("memory_config", None)
-    out = api.matmul(a, b, transpose_a=turn_a, transpose_b=turn_b, **keywords | {"device": device})
     labels = batch + rows + columns
+    dtype = keywords.get("dtype") or tensors[0].dtype
+    if _is_block_float(dtype):
+        # A result that is still to be rearranged is rounded to its block format only after that.
+        keeps_rows = labels == output and len(columns) == 1
+        keywords["dtype"] = dtype if keeps_rows else ttnn.bfloat16
+    out = api.matmul(a, b, transpose_a=turn_a, transpose_b=turn_b, **keywords | {"device": device})
     out = _arranged(_reshaped(out, [sizes[x] for x in labels]), labels, [[label] for label in output], sizes)
+    out = _as_dtype(out, dtype)
     if memory_config is None or operands.is_torch(out) or not out.logical_volume():
         return out
     return ttnn.to_memory_config(out, local.concrete(memory_config, out))
+
+
+def _is_tiled(tensor: Any) -> bool:
+    return isinstance(tensor, ttnn.Tensor) and tensor.layout == ttnn.TILE_LAYOUT
+
+
+def _is_block_float(dtype: Any) -> bool:
+    return isinstance(dtype, ttnn.DataType) and is_block_float(dtype.name)
+
+
+def _as_dtype(tensor: Any, dtype: Any) -> Any:
+    """Round a device tensor that was kept in bf16 to the block format that it is meant to have."""
+    if operands.is_torch(tensor) or not _is_block_float(dtype) or tensor.dtype == dtype:
+        return tensor
+    return ttnn.typecast(tensor, dtype)
 
 
 def _apart(out: Any, given: Any) -> Any:
@@ -122,13 +146,22 @@ def _reshaped(tensor: Any, shape: list[int]) -> Any:
 
 
 def _arranged(tensor: Any, labels: Labels, groups: list[Labels], sizes: dict[Any, int]) -> Any:
-    """With one dim for each group of labels. Dims that are in no group are summed."""
+    """With one dim for each group of labels. Dims that are in no group are summed.
+
+    A block float becomes bf16 unless its rows stay as they are, since the values in a row share exponents.
+    """
     wanted, is_torch = [label for group in groups for label in group], operands.is_torch(tensor)
     shape = tuple(tensor.shape)
+    final_shape = [math.prod(sizes[label] for label in group) for group in groups]
+    if not is_torch:
+        in_order = [label for label, size in zip(labels, shape, strict=True) if size != 1]
+        keeps_order = in_order == [label for label in wanted if label in in_order]
+        if not keeps_order or list(shape[-1:]) != final_shape[-1:]:
+            tensor = mesh.widened(tensor)
     for dim in (dim for dim, label in enumerate(labels) if label not in wanted and shape[dim] != 1):
         tensor = tensor.sum(dim, keepdim=True) if is_torch else ttnn.sum(tensor, dim, keepdim=True)
     real = [label for label, size in zip(labels, tensor.shape, strict=True) if size != 1]
     if (order := [real.index(label) for label in wanted if label in real]) != sorted(order):
         tensor = _reshaped(tensor, [sizes[label] for label in real])
         tensor = tensor.permute(order) if is_torch else ttnn.permute(tensor, order)
-    return _reshaped(tensor, [math.prod(sizes[label] for label in group) for group in groups])
+    return _reshaped(tensor, final_shape)

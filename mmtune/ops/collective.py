@@ -18,6 +18,8 @@ KINDS = ("all_gather", "reduce_scatter", "all_reduce")
 LINKS = {"galaxy": 4, "p300": 2}
 """Usable ethernet links between neighbours, where a board has more than one."""
 LINK_PEAK_GBPS = {WORMHOLE: 12.5, BLACKHOLE: 50.0}
+ALL_REDUCE_HANGS_AT = 32
+"""The number of chips along an axis from which `ttnn.all_reduce` is not used (#43749)."""
 
 
 @dataclass(frozen=True)
@@ -44,11 +46,24 @@ class Problem:
         return f"{self.kind} of {self.full_bytes:,} bytes on a {'ring' if self.ring else 'line'} of {self.devices}"
 
 
-def bound(kind: str, dim: int, axis: int, config: Config) -> Callable[[Any], Any]:
-    """The collective as a function of a tensor. The result is interleaved in DRAM."""
+def fp32_compute_config(arch: str) -> Any:
+    """Return the compute config for a sum in fp32. Wormhole gets HiFi3, since HiFi4 has a bug there (#38306)."""
+    import ttnn
+
+    fidelity = ttnn.MathFidelity.HiFi3 if arch == WORMHOLE else ttnn.MathFidelity.HiFi4
+    return ttnn.WormholeComputeKernelConfig(math_fidelity=fidelity, math_approx_mode=False, fp32_dest_acc_en=True)
+
+
+def bound(kind: str, dim: int, axis: int, config: Config, compute_kernel_config: Any = None) -> Callable[[Any], Any]:
+    """Return the collective as a function of a tensor. The result is interleaved in DRAM.
+
+    Of the three kinds, only reduce_scatter takes a compute config.
+    """
     import ttnn
 
     keywords = {"cluster_axis": axis, "memory_config": ttnn.DRAM_MEMORY_CONFIG}
+    if compute_kernel_config is not None:
+        keywords["compute_kernel_config"] = compute_kernel_config
     keywords |= {} if kind == "all_reduce" else {"dim": dim}
     if tuned := config.get("family") != "default":
         keywords |= {
@@ -94,6 +109,12 @@ class Collective(Op[Problem]):
             "hazard",
         ),
         Rule("links", "no more links than the board has", lambda p, chip, c: c.links <= p.links, "hazard"),
+        Rule(
+            "long_all_reduce",
+            f"all_reduce hangs along {ALL_REDUCE_HANGS_AT} chips, so use reduce_scatter and then all_gather (#43749)",
+            lambda p, chip, c: p.kind != "all_reduce" or p.devices < ALL_REDUCE_HANGS_AT,
+            "hazard",
+        ),
         Rule(
             "workers",
             "each link's workers and its multiplexer, in both directions, fit the grid",

@@ -12,7 +12,7 @@ from mmtune.ops.base import Config, Op, Rule
 from mmtune.ops.chip import Chip, chip_of
 from mmtune.ops.matmul import launch
 from mmtune.ops.matmul.candidate import TWO_D, Candidate
-from mmtune.ops.table import Table
+from mmtune.ops.table import Array, Table
 from mmtune.ops.tensors import TILE, check_sizes, make_mesh_tensor, make_tensor, memory_named
 
 KINDS = ("all_gather_matmul", "matmul_reduce_scatter")
@@ -109,6 +109,10 @@ class Fused(Op[Problem]):
 
     def facts(self, problem: Problem, chip: Chip) -> dict[str, float]:
         return _MATMUL.facts(_local(problem, chip), chip)
+
+    def error(self, problem: Problem, chip: Chip, candidates: Table) -> Array:
+        """Model the error of each chip's matmul. A plan adds that of the sum over chips."""
+        return _MATMUL.error(_local(problem, chip), chip, candidates)
 
     def mesh(self, problem: Problem, board: str) -> tuple[tuple[int, int], str | None]:
         return collective.line_of(board, problem.devices), "ring"

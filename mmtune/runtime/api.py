@@ -1,6 +1,7 @@
 """The torch-style interface. docs/runtime.md is its manual."""
 
 import sys
+from dataclasses import replace
 from typing import Any
 
 import ttnn
@@ -46,7 +47,17 @@ def matmul(
     """
     if max_error is not None:
         max_error = checked_max_error(max_error)
-    fields = transpose_a, transpose_b, activation, dtype, memory_config, compute_kernel_config, core_grid, max_error
+    fields = (
+        transpose_a,
+        transpose_b,
+        activation,
+        dtype,
+        memory_config,
+        compute_kernel_config,
+        core_grid,
+        max_error,
+        None,
+    )
     options = tuple.__new__(Options, fields)  # a third of the constructor's time
     where = None if placements is out_placement is None else _where(placements, out_placement)
     if out is device is weight_dtype is None and (result := warm.run(input, other, bias, options, where)) is not None:
@@ -87,7 +98,10 @@ def explain(input: Any, other: Any, **keywords: Any) -> Decision:
     if program and program.in_place and as_given and len(program.plan.decision.steps) == 1:
         bias = keywords.get("bias")
         # The pick that is remembered for these very tensors, which follows the free L1.
-        return local.pick_for(input, other, bias, program.local, may_time=False).decision
+        decision = local.pick_for(input, other, bias, program.local, may_time=False).decision
+        if program.plan.local_limit is None:
+            return decision
+        return replace(decision, plain_error=program.plan.decision.plain_error)
     return call.decision(device)
 
 
@@ -118,7 +132,10 @@ def place(weight: Any, *, like: Any, **keywords: Any) -> Any:
 
 
 def redistribute(tensor: Any, placement: Any, *, source: Any = None) -> Any:
-    """The same logical mesh tensor, placed another way. `source` says how it lies now, if its label is false."""
+    """The same logical mesh tensor, placed another way. `source` says how it lies now, if its label is false.
+
+    A block float that has to be cut or joined inside a tile comes back as bf16, with the same values.
+    """
     device = operands.device_of((tensor,), None)
     now, on = operands.describe(tensor, device, source), mesh.mesh_of(device)
     target = placing.parsed(placement, len(now.shape), on.shape)
@@ -130,7 +147,9 @@ def redistribute(tensor: Any, placement: Any, *, source: Any = None) -> Any:
         raise InputError(plan.NO_FABRIC)
     else:
         operand = plan.Operand(now.shape, now.dtype, now.memory, now.placement)
-        out = mesh.mover(plan.redistribution(on, operand, target)[0])(tensor)
+        moves, _ = plan.redistribution(on, operand, target)
+        moved = mesh.mover(moves, plan.exact_dtype(on, operand, target), on.chip.arch)
+        out = moved(tensor if now.row_major else mesh.trimmed(tensor))
     if out is not tensor:
         out.update_tensor_topology(mesh.topology(target, len(now.shape), on.shape))
     return out

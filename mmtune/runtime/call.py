@@ -9,7 +9,7 @@ import ttnn
 from mmtune.errors import InputError, LabelError, ShapeError
 from mmtune.ops.chip import chip_of
 from mmtune.ops.matmul import Problem
-from mmtune.ops.tensors import dtype_named
+from mmtune.ops.tensors import dtype_named, is_block_float
 from mmtune.runtime import local, mesh, placement, plan, weights
 from mmtune.runtime.decision import Decision
 from mmtune.runtime.local import Options
@@ -34,12 +34,14 @@ class Call:
                 f"both arguments to matmul need to be at least 1D, but they are {len(a.shape)}D and {len(b.shape)}D"
             )
         self.mesh_shape = mesh.shape_of(device)
+        self.weight_dtype = weight_dtype
         # A vector is a matrix of one row; on the right it is a transposed one. Its dim is dropped from the result.
         self.dropped = [dim for dim, vector in ((-2, a), (-1, b)) if len(vector.shape) == 1]
         first, self.turn_a = _operand(a, options.transpose_a and -2 not in self.dropped)
         second, self.turn_b = _operand(b, options.transpose_b or -1 in self.dropped)
         if weight_dtype is not None:
-            second = second._replace(dtype=dtype_named(getattr(weight_dtype, "name", str(weight_dtype))))
+            dtype = dtype_named(getattr(weight_dtype, "name", str(weight_dtype)))
+            second = second._replace(dtype=dtype, rounded_on_upload=dtype != b.dtype)
             if b.placement is not None and second.dtype != b.dtype:
                 raise InputError(f"weight_dtype= can't change a {b.dtype} weight that is placed; use ttnn.typecast")
         self.options = options._replace(
@@ -48,7 +50,12 @@ class Call:
             dtype=options.dtype or getattr(ttnn.DataType, a.dtype),
         )
         request = Request(
-            mesh.mesh_of(device), first, second, None, None, tuple(local.problem_fields(self.options).items())
+            mesh.mesh_of(device),
+            first,
+            second,
+            fields=tuple(local.problem_fields(self.options).items()),
+            has_other_tiles=a.has_other_tiles or b.has_other_tiles,
+            result_becomes_rows=self.dropped == [-1],
         )
         try:
             columns = request.shape[-1]
@@ -63,7 +70,7 @@ class Call:
         if out_placement is not None:
             asked = placement.parsed(out_placement, len(self.shape), self.mesh_shape)
             request = request._replace(out=tuple(dim and self.dims[dim] for dim in asked))
-        row = Operand((1, request.shape[-1]), bias.dtype, bias.memory, bias.placement) if bias else None
+        row = _operand(bias, transposed=False)[0]._replace(shape=(1, request.shape[-1])) if bias else None
         self.request = request._replace(bias=row)
         self.program: mesh.Program | None = None
         if 0 in (*first.shape, *second.shape):
@@ -81,12 +88,12 @@ class Call:
             placement.even_share(r.b.shape, chosen.b, size),
             placement.even_share(r.shape, chosen.out, size),
         )
-        self.program = mesh.Program(chosen, self.options, shapes)
+        self.program = mesh.Program(chosen, self.options, shapes, self.local_shape)
         b_memory = r.b.memory if chosen.fused or chosen.route.swapped else chosen.decision.problem.b_mem
         self.forms = [
-            Form(r.a.shape, self.turn_a, r.a.dtype, chosen.a, r.a.memory),
-            Form(r.b.shape, self.turn_b, r.b.dtype, chosen.b, b_memory),
-            r.bias and Form(r.bias.shape, False, r.bias.dtype, chosen.bias, r.bias.memory),
+            Form(r.a.shape, self.turn_a, chosen.dtypes["a"], chosen.a, r.a.memory),
+            Form(r.b.shape, self.turn_b, chosen.dtypes["b"], chosen.b, b_memory),
+            r.bias and Form(r.bias.shape, False, chosen.dtypes["bias"], chosen.bias, r.bias.memory),
         ]
 
     def _settle(self, out: Placement) -> None:
@@ -112,6 +119,8 @@ class Call:
                 return tensor
         if described.row_major:
             tensor = ttnn.to_layout(mesh.in_dram(tensor), ttnn.TILE_LAYOUT)
+        if described.has_extra_padding:
+            tensor = mesh.trimmed(tensor)
         return mesh.reshaped(tensor, (1, described.local_shape[-1])) if self._becomes_row(index, described) else tensor
 
     def _becomes_row(self, index: int, described: Description) -> bool:
@@ -123,21 +132,27 @@ class Call:
         """What is left of `run`, but for the label, if device operands and the result need no converting."""
         if (program := self.program) is None or self.dropped:
             return None
-        if any(each and (each.row_major or self._becomes_row(i, each)) for i, each in enumerate(self.described)):
-            return None
+        for index, each in enumerate(self.described):
+            if each and (each.row_major or each.has_extra_padding or self._becomes_row(index, each)):
+                return None
         if not program.in_place:
             return program.run if self.options.memory_config is None else None
         return program.run if any(program.plan.moves.values()) else program.product
 
     def placed_weight(self, weight: Any, device: Any) -> Any:
-        """B on the device as a plain `matmul` takes it: [K, N], or still a vector."""
+        """B on the device as a plain `matmul` takes it: [K, N], or still a vector.
+
+        Transposing a block float would round it again, so that comes back as bf16 unless `weight_dtype` says otherwise.
+        """
         tensor, form = self.on_device(1, weight, device, keep=True), self.forms[1]
         assert form is not None
         where = self.described[1].placement or form.placement
         if -1 in self.dropped:
             tensor = mesh.reshaped(tensor, (tensor.shape[-1],))
         elif self.request.b.transposed:
-            tensor = ttnn.transpose(mesh.in_dram(tensor), -2, -1)
+            tensor = ttnn.transpose(mesh.in_dram(mesh.widened(tensor)), -2, -1)
+            if self.weight_dtype is not None and tensor.dtype.name != form.dtype:
+                tensor = ttnn.typecast(tensor, getattr(ttnn.DataType, form.dtype))
             where = tuple(-3 - dim if dim and dim >= -2 else dim for dim in where)
         tensor.update_tensor_topology(mesh.topology(where, len(tensor.shape), self.mesh_shape))
         return tensor
@@ -189,6 +204,7 @@ def _operand(described: Description, transposed: bool) -> tuple[Operand, bool]:
     """The operand as a matrix, and whether it is transposed on the host, which saves the device doing so."""
     shape = (1, *described.shape)[-max(2, len(described.shape)) :]
     # Block formats share exponents along rows, so transposing one would round it again.
-    if transposed and described.placement is None and len(described.shape) > 1 and not described.dtype.endswith("_B"):
+    if transposed and described.placement is None and len(described.shape) > 1 and not is_block_float(described.dtype):
         return Operand((*shape[:-2], shape[-1], shape[-2]), described.dtype, placement=None), True
-    return Operand(shape, described.dtype, described.memory, described.placement, transposed), False
+    as_given = Operand(shape, described.dtype, described.memory, described.placement, transposed)
+    return as_given._replace(has_extra_padding=described.has_extra_padding), False

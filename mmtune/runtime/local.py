@@ -14,7 +14,7 @@ from mmtune.errors import InputError, NoConfigError, first_line
 from mmtune.ops.chip import chip_of, free_l1_bytes
 from mmtune.ops.matmul import Problem, launch
 from mmtune.ops.tensors import DRAM, TILE, Memory, tiles
-from mmtune.runtime import capture, record, selector, settings, tune
+from mmtune.runtime import capture, limits, plan, record, selector, settings, tune
 from mmtune.runtime.decision import Decision
 from mmtune.runtime.shapes import matrix
 
@@ -33,6 +33,8 @@ class Options(NamedTuple):
     compute_kernel_config: Any = None
     core_grid: Any = None
     max_error: float | None = None
+    error_limit: float | None = None
+    """This one is set by a plan, to the error that its other steps leave to the local matmul."""
 
     def key(self) -> tuple[Any, ...]:
         compute, grid = self[5:7]
@@ -40,7 +42,7 @@ class Options(NamedTuple):
             return self
         # Both are mutable and hash by identity.
         compute_fields = None if compute is None else _compute_fields(compute)
-        return (*self[:5], compute_fields, grid and grid_size(grid), self.max_error)
+        return (*self[:5], compute_fields, grid and grid_size(grid), self.max_error, self.error_limit)
 
     def frozen(self) -> "Options":
         """With copies of what the caller could change later."""
@@ -94,12 +96,9 @@ def pick_for(a: Any, b: Any, bias: Any, options: Options, may_time: bool = True)
         return pick
     problem = problem_of(a, b, bias, options)
     if _is_tuned(a, b):
-        decision = tune.decide(op, problem, chip, device, may_time)
-    elif options.max_error is not None:
-        raise InputError("max_error= needs 32x32 tiles, the only ones whose error is modelled; leave it out")
+        decision = limits.within(tune.decide(op, problem, chip, device, may_time), options.error_limit)
     else:
-        reason = "only 32x32 tiles are tuned"
-        decision = Decision(op.name, problem, chip, {"family": "default"}, "default", reason, float("nan"))
+        decision = plan.left_to_ttnn(problem, chip)
     specs = a.spec, b.spec, None if bias is None else bias.spec
     new = Pick(specs, decision, _launcher(decision, options))
     if len(_picks) >= MAX_SIGNATURES:
@@ -147,6 +146,7 @@ def _after_failure(pick: Pick, error: RuntimeError, a: Any, b: Any, bias: Any, o
         decision = selector.decide(op, failed.problem, chip, exclude=[failed.config], keep_default=cause)
     except NoConfigError:
         raise error from None
+    decision = limits.within(decision, options.error_limit, exclude=[failed.config])
     run = _launcher(decision, options)
     result = run(a, b, bias)
     pick.decision, pick.run = decision, run
@@ -182,8 +182,14 @@ def grid_size(grid: Any) -> tuple[int, int]:
     return x, y
 
 
+def has_usual_tiles(tensor: Any) -> bool:
+    """Tell whether the tensor has plain 32x32 tiles, as a row-major one will once it is tiled."""
+    tile = tensor.tile
+    return tuple(tile.tile_shape) == (TILE, TILE) and not tile.transpose_of_faces
+
+
 def _is_tuned(a: Any, b: Any) -> bool:
-    return all(tuple(t.tile.tile_shape) == (TILE, TILE) and not t.tile.transpose_of_faces for t in (a, b))
+    return has_usual_tiles(a) and has_usual_tiles(b)
 
 
 def problem_fields(options: Options) -> dict[str, Any]:

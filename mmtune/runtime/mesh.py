@@ -1,5 +1,6 @@
 """Run a plan, and read and write the labels of mesh tensors."""
 
+import math
 from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
@@ -7,10 +8,10 @@ from typing import Any
 import ttnn
 
 from mmtune import ops
-from mmtune.ops import collective, resources
+from mmtune.ops import Config, collective, resources
 from mmtune.ops.chip import chip_of, free_l1_bytes
 from mmtune.ops.matmul import launch
-from mmtune.ops.tensors import repeated
+from mmtune.ops.tensors import TILE, is_block_float, repeated
 from mmtune.runtime import local
 from mmtune.runtime.local import Options
 from mmtune.runtime.placement import Mesh, Move, Placement
@@ -82,26 +83,79 @@ def in_dram(tensor: Any) -> Any:
 
 
 def reshaped(tensor: Any, shape: Shape) -> Any:
-    return tensor if tuple(tensor.shape) == shape else ttnn.reshape(in_dram(tensor), shape)
+    now = tuple(tensor.shape)
+    if now == shape:
+        return tensor
+    if not local.has_usual_tiles(tensor) and (1, 1, *now)[-2:] == (1, 1, *shape)[-2:]:
+        return ttnn.experimental.view(in_dram(tensor), shape)  # ttnn.reshape would pad it to 32x32 tiles
+    return ttnn.reshape(in_dram(tensor), shape)
 
 
-def mover(moves: Moves) -> Callable[[Any], Any]:
-    """A function that makes the moves, with what can be worked out ahead."""
-    steps = [
-        partial(_partitioned, move)
-        if config is None
-        else collective.bound(move.kind, move.dim + len(move.full), move.axis, config)
-        for move, config in moves
-    ]
+def widened(tensor: Any) -> Any:
+    """Return a block-float tensor as bf16, which holds its values exactly however they are then rearranged."""
+    return ttnn.typecast(in_dram(tensor), ttnn.bfloat16) if is_block_float(tensor.dtype.name) else tensor
+
+
+def has_extra_padding(tensor: Any) -> bool:
+    """Tell whether the tensor is padded past the next tile, as `ttnn.tilize_with_val_padding` can leave it."""
+    if tensor.volume() == tensor.logical_volume():  # the usual case, and much quicker to ask about
+        return False
+    *batch, height, width = (1, 1, *tensor.shape)
+    tile_height, tile_width = tensor.tile.tile_shape if tensor.layout == ttnn.TILE_LAYOUT else (TILE, TILE)
+    *padded_batch, padded_height, padded_width = (1, 1, *tensor.padded_shape)
+    return bool(
+        padded_height >= height + tile_height
+        or padded_width >= width + tile_width
+        or math.prod(padded_batch) > math.prod(batch)
+    )
+
+
+def trimmed(tensor: Any) -> Any:
+    """Return a tiled tensor with no padding past the next tile. It is a copy in DRAM if there was any.
+
+    ttnn's matmul takes its loops from the padded shapes and its output from the logical ones, so with more padding
+    it accepts the call and computes wrong values.
+    """
+    if not has_extra_padding(tensor):
+        return tensor
+    shape = tuple(tensor.shape)
+    tensor = in_dram(tensor)
+    padded = tensor.padded_shape
+    ends = (1,) * (len(padded) - len(shape)) + shape
+    # The padding is first made part of the shape, so that the slice has something to cut.
+    return reshaped(ttnn.slice(ttnn.reshape(tensor, padded, padded), (0,) * len(ends), ends), shape)
+
+
+def mover(moves: Moves, dtype_name: str, arch: str) -> Callable[[Any], Any]:
+    """Return a function that makes the moves in the given dtype, with what can be worked out ahead."""
+    steps = [_step(move, config, arch) for move, config in moves]
+    dtype = getattr(ttnn.DataType, dtype_name)
 
     def moved(tensor: Any) -> Any:
-        tensor, dtype = in_dram(tensor), tensor.dtype
+        tensor = in_dram(tensor)
+        if tensor.dtype != dtype:
+            tensor = ttnn.typecast(tensor, dtype)
         for step in steps:
             tensor = step(tensor)
-            tensor = tensor if tensor.dtype == dtype else ttnn.typecast(tensor, dtype)
         return tensor
 
     return moved
+
+
+def _step(move: Move, config: Config | None, arch: str) -> Callable[[Any], Any]:
+    if config is None:
+        return partial(_partitioned, move)
+    compute = collective.fp32_compute_config(arch) if move.fp32_acc else None
+    if move.kind != "gather_and_sum":
+        return collective.bound(move.kind, move.dim + len(move.full), move.axis, config, compute)
+    gather = collective.bound("all_gather", 0, move.axis, config)
+    one_term = (1, math.prod(move.full[:-2]), *move.full[-2:])
+
+    def gather_and_sum(tensor: Any) -> Any:
+        terms = gather(reshaped(tensor, one_term))
+        return reshaped(ttnn.sum(terms, 0, keepdim=True, compute_kernel_config=compute), move.full)
+
+    return gather_and_sum
 
 
 def _partitioned(move: Move, tensor: Any) -> Any:
@@ -124,14 +178,22 @@ def finished(out: Any, bias: Any, activation: str | None) -> Any:
 
 
 class Program:
-    """A plan with what each call would otherwise work out again. `shape` is each chip's share of the result."""
+    """A plan with what each call would otherwise work out again.
 
-    def __init__(self, plan: Plan, options: Options, shapes: tuple[Shape, Shape, Shape]) -> None:
+    `shapes` are each chip's shares of A, B and the result. `final_shape` is the last without a vector's dim.
+    """
+
+    def __init__(self, plan: Plan, options: Options, shapes: tuple[Shape, Shape, Shape], final_shape: Shape) -> None:
         self.plan, self.options, self.shape = plan, options, shapes[2]
+        self.final_shape = final_shape
         p, route = plan.decision.problem, plan.route
         self.is_lowered = route.swapped or (route.a.shape, route.b.shape) != shapes[:2]
         self.in_place = not (plan.moves["out"] or plan.fused or plan.finishes_late or self.is_lowered)
-        self._movers = [mover(plan.moves[n]) if plan.moves[n] else None for n in ("a", "b", "bias", "out")]
+        dtypes = plan.dtypes | {"out": p.out_dtype}
+        self._movers = [
+            mover(plan.moves[name], dtypes[name], plan.decision.chip.arch) if plan.moves[name] else None
+            for name in ("a", "b", "bias", "out")
+        ]
         self.pick: local.Pick | None = None
         self.local = options._replace(
             transpose_a=not options.transpose_b if route.swapped else options.transpose_a,
@@ -139,6 +201,7 @@ class Program:
             activation=None if plan.finishes_late else options.activation,
             dtype=getattr(ttnn.DataType, p.out_dtype),
             memory_config=options.memory_config if self.in_place else None,
+            error_limit=plan.local_limit,
         )
 
     def run(self, a: Any, b: Any, bias: Any) -> Any:
@@ -156,7 +219,8 @@ class Program:
             out = for_out(out) if for_out else out
         if self.plan.finishes_late:
             out = finished(out, bias, self.options.activation)
-            out = out if out.dtype == self.options.dtype else ttnn.typecast(out, self.options.dtype)
+            if out.dtype != self.options.dtype:
+                out = ttnn.typecast(reshaped(out, self.final_shape), self.options.dtype)
         return out
 
     def _lowered_product(self, a: Any, b: Any, bias: Any) -> Any:

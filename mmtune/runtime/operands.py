@@ -8,7 +8,7 @@ import ttnn
 
 from mmtune.errors import InputError, LabelError
 from mmtune.ops.tensors import DRAM, TILE_BYTES, Memory
-from mmtune.runtime import mesh, placement
+from mmtune.runtime import local, mesh, placement
 from mmtune.runtime.placement import Placement
 from mmtune.runtime.shapes import Shape
 
@@ -33,6 +33,8 @@ class Description:
     row_major: bool = False
     on_host: bool = True
     is_ttnn: bool = True
+    has_extra_padding: bool = False
+    has_other_tiles: bool = False
 
 
 _known: dict[Any, list[tuple[Any, Any, Description]]] = {}
@@ -120,7 +122,16 @@ def _of_ttnn(tensor: Any, mesh_shape: Shape, override: Any) -> Description:
     if on_host and not any(where):
         return Description(shape, shape, dtype)
     row_major = tensor.layout == ttnn.ROW_MAJOR_LAYOUT
-    memory = DRAM if row_major or on_host else str(Memory.from_ttnn(tensor.memory_config()))
+    has_extra_padding = mesh.has_extra_padding(tensor)
+    is_copied_to_dram = row_major or on_host or has_extra_padding
     return Description(
-        shape, placement.logical_shape(shape, where, mesh_shape), dtype, memory, where, row_major, on_host
+        shape,
+        placement.logical_shape(shape, where, mesh_shape),
+        dtype,
+        DRAM if is_copied_to_dram else str(Memory.from_ttnn(tensor.memory_config())),
+        where,
+        row_major,
+        on_host,
+        has_extra_padding=has_extra_padding,
+        has_other_tiles=not local.has_usual_tiles(tensor),
     )

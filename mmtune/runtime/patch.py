@@ -10,7 +10,7 @@ import ttnn
 
 from mmtune.errors import InputError, NoConfigError
 from mmtune.ops.matmul.problem import ACTIVATIONS
-from mmtune.runtime import local, record, settings
+from mmtune.runtime import local, mesh, record, settings
 from mmtune.runtime.local import Options
 
 _TUNED = {
@@ -64,7 +64,9 @@ class _Patched:
         return self.__wrapped__(*args, **keywords)
 
     def _tuned(self, a: Any, b: Any, bias: Any, options: Options) -> Any:
-        out, pick = local.product(a, b, bias, options)
+        out, pick = local.product(
+            mesh.trimmed(a), mesh.trimmed(b), None if bias is None else mesh.trimmed(bias), options
+        )
         self.summary.tuned[pick.decision.problem] += 1
         self.summary.decisions[pick.decision.problem] = pick.decision
         return out

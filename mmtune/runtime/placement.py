@@ -27,11 +27,14 @@ class Mesh(NamedTuple):
 
 class Move(NamedTuple):
     kind: str
-    """all_gather, reduce_scatter, all_reduce, or partition: each chip keeps its share of what all hold."""
+    """all_gather, reduce_scatter or all_reduce; partition, in which each chip keeps its share of what all hold; or
+    gather_and_sum, an all_reduce in which each chip fetches every partial sum and adds them itself."""
     axis: int
     dim: int
     full: Shape
     """The larger of the local shapes before and after."""
+    fp32_acc: bool = False
+    """A sum is accumulated in fp32."""
 
     def before(self, mesh: Shape) -> Shape:
         cut = mesh[self.axis] if self.kind == "all_gather" else 1

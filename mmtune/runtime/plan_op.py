@@ -125,9 +125,10 @@ class MeshPlan(Op[Problem]):
     is_learned = False
 
     def candidates(self, problem: Problem, chip: Chip) -> Table:
-        return Table.of_rows(
-            self.params, [(*key, round(p.decision.predicted_ns)) for key, p in _plans(problem, chip).items()]
-        )
+        """List the plans that are within the error budget."""
+        allowed = {key: each for key, each in _plans(problem, chip).items() if not each.over_budget}
+        rows = [(*key, round(each.decision.predicted_ns)) for key, each in allowed.items()]
+        return Table.of_rows(self.params, rows)
 
     def encode(self, problem: Problem, chip: Chip, config: Config) -> Sequence[int]:
         if (key := self._config_key(config)) not in _plans(problem, chip):
