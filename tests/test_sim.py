@@ -70,7 +70,7 @@ def test_operands_keep_their_values_and_their_dirty_padding_in_every_layout(ttnn
     origins = set()
     for seed in range(6):
         made = []
-        for memory in ("dram", "L1_BLOCK_SHARDED:1x1 on 4", "dram_width"):
+        for memory in ("dram", "L1_BLOCK_SHARDED:1x1 on 4/2", "dram_width"):
             problem = MATMUL.concrete(Problem(40, 50, 32, a_dtype=dtype, a_mem=memory), chip_of(device))
             a, origin = realistic.operands(problem, device, seed)[0]
             made.append(torch.stack([padded(a), padded(MATMUL.operands(problem, device, seed)[0])]))
@@ -97,8 +97,8 @@ def test_picks_agree_with_fp32(ttnn, device):
 
 def test_the_gate_catches_an_unwritten_output_an_overrun_and_a_wrong_value(ttnn, device, monkeypatch):
     problem = Problem(64, 64, 64)
-    config = next(one_of_each_family(problem, chip_of(device), random.Random(0)))
-    right = MATMUL.launcher(problem, config, device)
+    configs = list(one_of_each_family(problem, chip_of(device), random.Random(0)))  # one to stand for each fault
+    right = MATMUL.launcher(problem, configs[0], device)
 
     def unwritten(a, b):
         return ttnn.allocate_tensor_on_device(a.spec, device)
@@ -120,7 +120,7 @@ def test_the_gate_catches_an_unwritten_output_an_overrun_and_a_wrong_value(ttnn,
     for number, fault in enumerate((unwritten, overrun, lambda a, b: right(b, a))):
         monkeypatch.setattr(MATMUL, "launcher", lambda *_, fault=fault: fault)
         canaries.clear()
-        outcomes.append(bench.check({"fault": number}))
+        outcomes.append(bench.check(configs[number]))
     assert [status for status, _ in outcomes] == ["wrong"] * 3
     assert "inf" in outcomes[0][1]
     assert "past the end" in outcomes[1][1]
