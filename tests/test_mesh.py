@@ -11,7 +11,7 @@ import torch
 
 import mmtune
 from mmtune import ops
-from mmtune.errors import InputError, LabelError
+from mmtune.errors import AccuracyError, InputError, LabelError
 from mmtune.ops import resources
 from mmtune.ops.base import to_json
 from mmtune.ops.chip import chip_of, stand_in
@@ -26,7 +26,7 @@ def values(*shape):
     return (torch.rand(shape, generator=torch.Generator().manual_seed(sum(shape))) < 0.15).bfloat16()
 
 
-def placed(ttnn, device, tensor, dims):
+def placed(ttnn, device, tensor, dims, dtype=None):
     """Through ttnn's own mappers. `dims` has a dim or None for each mesh axis."""
     if dims == "host":
         return tensor
@@ -37,7 +37,8 @@ def placed(ttnn, device, tensor, dims):
         mapper = ttnn.ShardTensorToMesh(device, sharded[0])
     else:
         mapper = ttnn.ShardTensor2dMesh(device, tuple(device.shape), dims) if sharded else None
-    return ttnn.from_torch(tensor, ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=device, mesh_mapper=mapper)
+    dtype = dtype or ttnn.bfloat16
+    return ttnn.from_torch(tensor, dtype, layout=ttnn.TILE_LAYOUT, device=device, mesh_mapper=mapper)
 
 
 def assert_is(shadow, tensor, expected):
@@ -264,3 +265,69 @@ def test_a_fused_op_is_picked_only_when_measured_and_only_on_a_ring(
     assert_is(shadow, results[0], a.float() @ b.float())
     assert results[0].buffer_address() != results[1].buffer_address()
     assert shadow.count(f"{kind}_async") == 2 * (request.config.getoption("--fabric") == "ring")
+
+
+def run_with_roles(roles, a, b, **keywords):
+    """Run the plan that splits the product in this way, whether or not it is the best."""
+    from mmtune.runtime import api, plan
+
+    call, device = api.call_for(a, b, **keywords)
+    call = copy.copy(call)
+    call.use(next(each for each in plan.plans(call.request) if each.roles == roles))
+    return call.run(a, b, None, device)
+
+
+def split_on_k(ttnn, device, M, N, dtype=None):
+    """Return operands that are both split on K along the mesh's second axis, and their product."""
+    a, b = values(M, 64 * device.shape[1]), values(64 * device.shape[1], N)
+    x, w = placed(ttnn, device, a, (None, -1), dtype), placed(ttnn, device, b, (None, -2), dtype)
+    return x, w, a.float() @ b.float()
+
+
+@needs_fabric
+@pytest.mark.parametrize(("N", "where"), [(256, "replicate"), (256, (None, -1)), (7, "replicate")])
+def test_fp32_accumulation_reaches_the_sum_over_chips(ttnn, device, shadow, N, where):
+    from mmtune.runtime.placement import PARTIAL
+
+    x, w, expected = split_on_k(ttnn, device, 32, N)
+    compute = ttnn.WormholeComputeKernelConfig(math_fidelity=ttnn.MathFidelity.HiFi2, fp32_dest_acc_en=True)
+    out = run_with_roles((None, PARTIAL), x, w, compute_kernel_config=compute, out_placement=where)
+    assert_is(shadow, out, expected)
+    (keywords,) = [keywords for name, keywords in shadow.calls if name in (*REDUCTIONS, "sum")]
+    assert keywords["compute_kernel_config"].fp32_dest_acc_en
+
+
+@needs_fabric
+def test_max_error_covers_the_whole_plan(ttnn, device, shadow):
+    x, w, expected = split_on_k(ttnn, device, 32, 256)
+    with pytest.raises(AccuracyError) as refusal:
+        mmtune.matmul(x, w, max_error=1e-6)
+    best = refusal.value.best_error
+    assert mmtune.explain(x, w, max_error=1.001 * best).predicted_error <= 1.001 * best
+    with pytest.raises(AccuracyError):
+        mmtune.explain(x, w, max_error=0.9 * best)
+    assert_is(shadow, mmtune.matmul(x, w, max_error=1.001 * best), expected)
+
+
+@needs_fabric
+def test_block_floats_are_not_cut_or_joined_inside_a_tile(ttnn, device, shadow):
+    ragged = values(64, 40 * device.shape[1])
+    x = placed(ttnn, device, values(32, 64), (None, None), ttnn.bfloat8_b)
+    w = placed(ttnn, device, ragged, (None, -1), ttnn.bfloat8_b)
+    gathered = mmtune.redistribute(w, "replicate")
+    assert gathered.dtype == ttnn.bfloat16
+    assert_is(shadow, gathered, ragged)
+
+    shadow.calls.clear()
+    out = run_with_roles((None, -1), x, w, out_placement="replicate")
+    assert_is(shadow, out, values(32, 64).float() @ ragged.float())
+    assert out.dtype == ttnn.bfloat8_b
+    assert [keywords["dtype"] for name, keywords in shadow.calls if name.endswith("matmul")] == [ttnn.bfloat16]
+    assert shadow.calls[-1][0] == "typecast"
+
+    # Here the only way to multiply is to join one operand, or to cut the other, inside a tile.
+    assert_is(
+        shadow,
+        mmtune.matmul(w, placed(ttnn, device, ragged.T, (None, None), ttnn.bfloat8_b), dtype=ttnn.bfloat16),
+        ragged.float() @ ragged.float().T,
+    )

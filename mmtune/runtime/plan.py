@@ -187,6 +187,8 @@ def _with_roles(request: Request, roles: Placement, out: Placement) -> Iterator[
     later_error = _later_error(request, roles, sum_dtype) if late else 0.0
     fields |= {"out_dtype": sum_dtype, "bias": "" if late else dtypes.get("bias", "")}
     fields |= {"activation": ""} if late else {}
+    if widens and fields.get("open_precision"):
+        fields["fidelity"] = ""  # The plain call's fidelity follows the dtypes.
     for route in routes(a, b, request.a.transposed, _may_swap(request, out_dtype)):
         reshaped = route.swapped or (route.a.shape, route.b.shape) != (a, b)
         memories = {
