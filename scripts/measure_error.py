@@ -25,7 +25,7 @@ from mmtune.ops.table import divisors
 from mmtune.ops.tensors import TILE
 from mmtune.runtime.gate import to_host
 
-CASES = {BLACKHOLE: 160, WORMHOLE: 90}
+CASES = {BLACKHOLE: 160, WORMHOLE: 110}
 K_TILES = (1, 2, 4, 8, 16, 24, 32, 64, 64, 128, 128, 256, 448, 896)
 LARGEST_K_BLOCK = 64
 FAMILIES = ("2d", "2d", "1d_in0", "1d_in1", "reuse", "dram_sharded", "minimal", "minimal", "minimal", "multicore")

@@ -142,6 +142,12 @@ def test_a_height_sharded_a_is_judged_against_the_plain_call_on_its_shards():
     assert MATMUL.plain_error(problem, N150) == accuracy.modelled(whole_k).l2
 
 
+@pytest.mark.parametrize("a_mem", ["L1_BLOCK_SHARDED:4x1 on 14", "L1_ND_SHARDED", "DRAM_HEIGHT_SHARDED:2x7 on 4/4"])
+def test_shards_that_no_config_lines_up_with_have_a_budget_too(a_mem):
+    decision = selector.decide(MATMUL, Problem(200, 197, 150, a_mem=a_mem), P150)
+    assert decision.predicted_error <= 1.3 * decision.plain_error
+
+
 @pytest.mark.parametrize(("config", "basis"), [(SMALL_K_BLOCK, "measured"), (BIG_K_BLOCK, "predicted")])
 def test_a_winner_from_before_the_budget_is_used_only_within_it(config, basis):
     stored = DECODE.with_fixed_precision()

@@ -10,6 +10,7 @@ from mmtune import ops
 from mmtune.errors import InputError, NoConfigError
 from mmtune.ops import Chip
 from mmtune.ops.matmul import Problem, accuracy
+from mmtune.ops.matmul.hazards import too_wide_for_dram_shards
 from mmtune.ops.matmul.l1 import operand_bytes
 from mmtune.ops.matmul.problem import FIDELITIES
 from mmtune.ops.table import divisors
@@ -104,7 +105,7 @@ def _changes(p: Problem, chip: Chip) -> Iterator[tuple[str, str, dict[str, Any],
     for memory, words in layouts.items():
         yield "a", f"keep A {words} in L1", *moved("a", memory)
         yield "out", f"leave the output {words} in L1", *moved("out", memory)
-    if p.batch_b == 1 and not p.transpose_b:
+    if p.batch_b == 1 and not p.transpose_b and not too_wide_for_dram_shards(p.Nt, chip):
         yield "b", "width-shard B over the DRAM banks", *moved("b", "dram_width")
     if p.b.sharded:
         yield "b", "interleave B in DRAM", *moved("b", "dram")

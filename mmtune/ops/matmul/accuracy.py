@@ -21,45 +21,45 @@ class Constants(NamedTuple):
     """The fitted constants. Each is a relative error, unless its comment says otherwise."""
 
     # The matrix unit takes 5 bits of B and 7 of A in its first phase. The bits that no phase takes are lost.
-    b_loss: float = 0.019
-    b_loss_fp32: float = 0.0213
-    b_loss_bfp8: float = 0.0145
-    a_loss: float = 0.00276
-    a_loss_fp32: float = 0.00477
-    fp32_loss: float = 0.000429
-    fp32_loss_16_bit: float = 0.00248
+    b_loss: float = 0.0193
+    b_loss_fp32: float = 0.0212
+    b_loss_bfp8: float = 0.0149
+    a_loss: float = 0.00278
+    a_loss_fp32: float = 0.00488
+    fp32_loss: float = 0.000551
+    fp32_loss_16_bit: float = 0.00253
     """An fp32 operand is cut to tf32 as it is unpacked, or to bf16 without fp32 accumulation."""
-    unit_loss: float = 0.000324
+    unit_loss: float = 0.000256
     """The products of one row are aligned to the largest before they are added."""
-    a_loss_noise: float = 0.927
-    b_loss_noise: float = 0.753
+    a_loss_noise: float = 0.907
+    b_loss_noise: float = 0.737
     """The noise that comes with each operand's loss, as a share of that loss."""
 
     # A 16-bit register rounds away from zero at each addition.
-    register_gain: float = 0.000503
-    register_gain_power: float = 0.908
-    register_noise: float = 0.00296
-    register_noise_power: float = 0.314
+    register_gain: float = 0.00053
+    register_gain_power: float = 0.903
+    register_noise: float = 0.00304
+    register_noise_power: float = 0.318
     register_drift: float = 0.000425
     """The part of that bias that differs from one element to the next."""
-    second_phase_weight: float = 0.487
+    second_phase_weight: float = 0.438
     """What the second phase's additions count for. The later phases add terms too small to matter."""
-    reload_weight: float = 1.66
+    reload_weight: float = 1.7
     """What the last K block counts for when it is added on top of the sum so far."""
 
     # The packer adds the K blocks' sums in L1, in bf16.
-    packer_noise: float = 0.00123
+    packer_noise: float = 0.00122
 
     # The packer rounds to the output's dtype, and to the same for partial sums if it does not add them in L1.
-    bf16_noise: float = 0.00161
+    bf16_noise: float = 0.00163
     bfp8_noise: float = 0.00778
-    bfp8_gain: float = 0.00274
-    bfp8_gain_16_bit: float = 0.0055
-    bfp4_noise: float = 0.153
-    bfp4_loss: float = 0.143
-    bfp8_spill_gain: float = 0.00266
-    bfp8_spill_noise: float = 0.00761
-    bfp4_spill_loss: float = 0.264
+    bfp8_gain: float = 0.0028
+    bfp8_gain_16_bit: float = 0.00532
+    bfp4_noise: float = 0.154
+    bfp4_loss: float = 0.141
+    bfp8_spill_gain: float = 0.0033
+    bfp8_spill_noise: float = 0.00737
+    bfp4_spill_loss: float = 0.229
 
 
 FITTED = Constants()
@@ -70,6 +70,8 @@ ROUNDING = {
     BFP4: math.hypot(FITTED.bfp4_noise, FITTED.bfp4_loss),
 }
 """The relative L2 error that one rounding to each dtype adds."""
+TRANSPOSING_A = {BFP8: 0.006, BFP4: 0.10}
+"""The error that `transpose_a` adds to any config: the kernel stores A's transposed tiles in A's own block format."""
 
 
 class Arithmetic(NamedTuple):
@@ -190,4 +192,5 @@ def error(p: Problem, c: Table) -> Array:
             packer_l1_acc=bool(p.packer_l1_acc),
         )
         errors.append(_l2(product))
-    return np.array(errors)[way_of_row]
+    transposing = TRANSPOSING_A.get(p.a_dtype, 0) if p.transpose_a else 0
+    return np.asarray(np.hypot(errors, transposing)[way_of_row])

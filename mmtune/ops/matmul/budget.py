@@ -29,7 +29,7 @@ def plain_error(p: Problem, chip: Chip) -> float:
     applies, the most accurate one counts.
     """
     choices = []
-    if p.a.sharded:
+    if p.a.sharded and p.a.layout != "ND_SHARDED":
         on_shards = matmul_default(p, chip)
         if _ttnn_takes_the_shards(p, chip, on_shards):
             return _least_error(p, [on_shards])

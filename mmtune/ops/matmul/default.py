@@ -75,17 +75,19 @@ def _on_core_grid(p: Problem, chip: Chip, grid: tuple[int, int]) -> Candidate:
 
 
 def _sharded(p: Problem, chip: Chip, grid: tuple[int, int]) -> Candidate:
-    """A sketch, good for costing timings that others took. The runtime never leaves sharded tensors to ttnn."""
+    """Sketch the choice well enough to model its time and its error. The runtime never leaves shards to ttnn."""
     layout = p.a if p.a.sharded else p.out
     shard = layout.spread(p.rows, p.Kt, chip)
     m, k = shard.shard_h, math.gcd(shard.shard_w, p.Kt)
+    if p.a.layout == "BLOCK_SHARDED" and p.a.cores and p.Kt % shard.shard_w:
+        k = 1
     if p.batch_b > 1:
         family, n = REUSE, p.Nt
     elif layout.layout == "HEIGHT_SHARDED":
         family, n = IN1, p.Nt
     else:
         family, n = (IN0, ceil_div(p.Nt, shard.cores)) if layout.layout == "WIDTH_SHARDED" else (TWO_D, 0)
-        n = n or ceil_div(p.Nt, shard.row)
+        n = n or ceil_div(p.Nt, shard.row or ceil_div(p.Kt, shard.shard_w))
     return Candidate(family, *grid, m, n, m, n, k, *_subblock(p, m, n, whole_rows=True), fuse_batch=family != REUSE)
 
 
