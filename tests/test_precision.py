@@ -26,10 +26,12 @@ def tiled(ttnn, device, tensor, dtype=None, **keywords):
 
 
 def padded(ttnn, device, tensor, padded_shape):
-    """Return the tensor on the device, padded with ones."""
+    """Return the tensor on the device, padded with ones. A padded one is in L1, so that it has to be moved too."""
     if padded_shape is None:
         return tiled(ttnn, device, tensor)
-    out = ttnn.tilize_with_val_padding(ttnn.from_torch(tensor, device=device), padded_shape, 1.0)
+    out = ttnn.tilize_with_val_padding(
+        ttnn.from_torch(tensor, device=device), padded_shape, 1.0, memory_config=ttnn.L1_MEMORY_CONFIG
+    )
     assert tuple(out.padded_shape) == padded_shape
     return out
 

@@ -100,9 +100,11 @@ def has_extra_padding(tensor: Any) -> bool:
     """Tell whether the tensor is padded past the next tile, as `ttnn.tilize_with_val_padding` can leave it."""
     if tensor.volume() == tensor.logical_volume():  # the usual case, and much quicker to ask about
         return False
-    *batch, height, width = (1, 1, *tensor.shape)
+    shape: Shape = (1, 1, *tensor.shape)
+    padded_shape: Shape = (1, 1, *tensor.padded_shape)
+    *batch, height, width = shape
     tile_height, tile_width = tensor.tile.tile_shape if tensor.layout == ttnn.TILE_LAYOUT else (TILE, TILE)
-    *padded_batch, padded_height, padded_width = (1, 1, *tensor.padded_shape)
+    *padded_batch, padded_height, padded_width = padded_shape
     return bool(
         padded_height >= height + tile_height
         or padded_width >= width + tile_width
@@ -119,11 +121,11 @@ def trimmed(tensor: Any) -> Any:
     if not has_extra_padding(tensor):
         return tensor
     shape = tuple(tensor.shape)
-    tensor = in_dram(tensor)
     padded = tensor.padded_shape
     ends = (1,) * (len(padded) - len(shape)) + shape
-    # The padding is first made part of the shape, so that the slice has something to cut.
-    return reshaped(ttnn.slice(ttnn.reshape(tensor, padded, padded), (0,) * len(ends), ends), shape)
+    # The padding is first made part of the shape. Otherwise a copy to DRAM would put the tiles in the wrong places.
+    whole = in_dram(ttnn.reshape(tensor, padded, padded))
+    return reshaped(ttnn.slice(whole, (0,) * len(ends), ends), shape)
 
 
 def mover(moves: Moves, dtype_name: str, arch: str) -> Callable[[Any], Any]:

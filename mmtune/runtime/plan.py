@@ -353,7 +353,8 @@ def _whole(request: Request) -> Problem:
     K = matrix(a.shape, a.transposed)[1]
     batch = math.prod(batch_dims)
     batch_b = batch if math.prod(b.shape[:-2]) > 1 else 1
-    fields = dict(request.fields) | {
+    fields: dict[str, Any] = dict(request.fields)
+    fields |= {
         "a_dtype": a.dtype,
         "b_dtype": b.dtype,
         "out_mem": DRAM,
