@@ -142,6 +142,11 @@ def test_a_height_sharded_a_is_judged_against_the_plain_call_on_its_shards():
     assert MATMUL.plain_error(problem, N150) == accuracy.modelled(whole_k).l2
 
 
+def test_a_call_that_ttnn_refuses_is_judged_against_its_call_on_copies_in_dram():
+    refused = Problem(1, 500, 197, a_mem="l1", transpose_a=True, bias=True)
+    assert MATMUL.plain_error(refused, P150) == MATMUL.plain_error(replace(refused, a_mem="dram"), P150)
+
+
 @pytest.mark.parametrize("a_mem", ["L1_BLOCK_SHARDED:4x1 on 14", "L1_ND_SHARDED", "DRAM_HEIGHT_SHARDED:2x7 on 4/4"])
 def test_shards_that_no_config_lines_up_with_have_a_budget_too(a_mem):
     decision = selector.decide(MATMUL, Problem(200, 197, 150, a_mem=a_mem), P150)

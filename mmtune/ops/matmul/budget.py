@@ -12,7 +12,7 @@ from mmtune.ops.matmul.config import as_moved
 from mmtune.ops.matmul.default import matmul_default
 from mmtune.ops.matmul.problem import FIDELITIES, Problem
 from mmtune.ops.table import Array, Table
-from mmtune.ops.tensors import TILE
+from mmtune.ops.tensors import DRAM, TILE
 
 FACTOR = 1.3
 """A pick's error is at most this many times the plain call's, unless the caller states `max_error`."""
@@ -28,26 +28,34 @@ def plain_error(p: Problem, chip: Chip) -> float:
     Where ttnn refuses the layout, the measure is its call on interleaved copies. Where it is unclear which call
     applies, the most accurate one counts.
     """
-    choices = []
-    if p.a.sharded and p.a.layout != "ND_SHARDED":
-        on_shards = matmul_default(p, chip)
-        if _ttnn_takes_the_shards(p, chip, on_shards):
-            return _least_error(p, [on_shards])
-        if not p.b.sharded:
-            choices.append(on_shards)
-    interleaved = as_moved(p, p.a.sharded, p.b.sharded, p.out.sharded)
-    choices.append(matmul_default(interleaved, chip))
+    in_dram = as_moved(p, move_a=p.a_mem != DRAM, move_b=p.b_mem != DRAM, move_out=p.out_mem != DRAM)
+    if in_dram is p or p.a.layout == "ND_SHARDED":
+        return _least_error(p, _choices(in_dram, chip))
+    as_given = _choices(p, chip)
+    if _ttnn_surely_runs(p, chip, as_given[0]):
+        return _least_error(p, as_given)
+    return _least_error(p, as_given + _choices(in_dram, chip))
+
+
+def _choices(p: Problem, chip: Chip) -> list[Candidate]:
+    """List ttnn's choice, and its choice for the caller's core grid if there is one."""
+    if not p.a.sharded:  # Only A's shards shape the choice.
+        p = as_moved(p, move_a=False, move_b=p.b.sharded, move_out=p.out.sharded)
+    choices = [matmul_default(p, chip)]
     if p.core_grid:
-        choices.append(matmul_default(interleaved, chip, p.grid(chip)))
-    return _least_error(p, choices)
+        choices.append(matmul_default(p, chip, p.grid(chip)))
+    return choices
 
 
-def _ttnn_takes_the_shards(p: Problem, chip: Chip, choice: Candidate) -> bool:
-    """Tell whether the plain call surely runs on a sharded A: the config that it derives passes every rule."""
-    if not p.a.row or (p.b.sharded and p.batch_b == 1):
+def _ttnn_surely_runs(p: Problem, chip: Chip, choice: Candidate) -> bool:
+    """Tell whether the config that ttnn derives for these layouts passes every rule."""
+    if p.b.sharded and p.batch_b == 1:
         return False
-    grid_x, grid_y = p.a.grid
-    row = Table.of_rows(Candidate._fields, [choice._replace(grid_x=grid_x, grid_y=grid_y)])
+    if p.a.sharded:
+        if not p.a.row:
+            return False
+        choice = choice._replace(grid_x=p.a.grid[0], grid_y=p.a.grid[1])
+    row = Table.of_rows(Candidate._fields, [choice])
     return all(np.all(rule.holds(p, chip, row)) for rule in rules.RULES if rule.kind != "request")
 
 
@@ -67,7 +75,7 @@ def k_padding(p: Problem, chip: Chip, c: Table) -> Array | bool:
 def compute_config(p: Problem, chip: Chip, c: Table) -> Array | bool:
     keeps_fidelity: Array = c.new_phases == 0
     if not p.open_precision:
-        return keeps_fidelity & np.equal(c.adds_fp32_acc, 0)
+        return np.asarray(keeps_fidelity & (c.adds_fp32_acc == 0))
     return p.max_error is not None or keeps_fidelity
 
 
@@ -76,14 +84,14 @@ def wormhole_hifi4(p: Problem, chip: Chip, c: Table) -> Array | bool:
         return True
     as_plain = (c.new_phases == 0) & (c.adds_fp32_acc == 0)
     has_the_bug = (phases(p, c) == HIFI4_PHASES) & fp32_acc(p, c)
-    return np.logical_or(as_plain, ~has_the_bug)
+    return np.asarray(as_plain | ~has_the_bug)
 
 
 def wormhole_simulator(p: Problem, chip: Chip, c: Table) -> Array | bool:
     if chip.arch != WORMHOLE or stand_in() != "simulator":
         return True
     reloads_partial_sums = (c.family != MINIMAL) & (c.in0_block_w < p.Kt)
-    return np.logical_or(c.adds_fp32_acc == 0, ~reloads_partial_sums)
+    return np.asarray((c.adds_fp32_acc == 0) | ~reloads_partial_sums)
 
 
 def error_budget(p: Problem, chip: Chip, c: Table) -> Array:
