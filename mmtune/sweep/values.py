@@ -135,7 +135,8 @@ def compare(supervisor: Supervisor, problem: Any, seed: int, artifact: Path | No
 
     baseline = _run_plain(trial, plain_error, comparison.runs)
     if baseline:
-        comparison.allowed_error = op.allowed_error(problem, max(baseline.l2, gate.ERROR_FLOOR))
+        allowed_error = op.allowed_error(problem, max(baseline.l2, gate.ERROR_FLOOR))
+        comparison.allowed_error = (1 + _sampling_noise(problem)) * allowed_error
 
     comparison.runs["pick"] = _run_pick(trial)
     judge(comparison.runs["pick"], baseline, comparison.allowed_error)
@@ -146,6 +147,11 @@ def compare(supervisor: Supervisor, problem: Any, seed: int, artifact: Path | No
         judge(run, baseline, comparison.allowed_error)
         comparison.runs["candidate"] = run
     return comparison
+
+
+def _sampling_noise(problem: Any) -> float:
+    """Return the standard deviation of the ratio of two errors. It matters only for a result of a few elements."""
+    return 1 / math.sqrt(problem.batch * problem.M * problem.N)
 
 
 def judge(run: Run, baseline: gate.Errors | None, allowed_error: float | None) -> None:

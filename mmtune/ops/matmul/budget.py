@@ -18,6 +18,8 @@ FACTOR = 1.3
 """A pick's error is at most this many times the plain call's, unless the caller states `max_error`."""
 MODELLED_FACTOR = 1.2
 """The same limit as the error model applies it. The rest is room for that model to be wrong."""
+MINIMAL_CAUTION = 1.12
+"""Over a long K in 16 bits, the model flatters minimal_matmul by about this much against the plain call."""
 HIFI4_PHASES = FIDELITIES.index("HiFi4") + 1
 
 
@@ -95,7 +97,10 @@ def wormhole_simulator(p: Problem, chip: Chip, c: Table) -> Array | bool:
 
 
 def error_budget(p: Problem, chip: Chip, c: Table) -> Array:
-    return accuracy.error(p, c) <= limit(p, chip)
+    error = accuracy.error(p, c)
+    if p.max_error is None:
+        error = np.where((c.family == MINIMAL) & np.logical_not(fp32_acc(p, c)), MINIMAL_CAUTION * error, error)
+    return error <= limit(p, chip)
 
 
 PRECISION_RULES: list[Rule[Problem]] = [

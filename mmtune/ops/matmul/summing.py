@@ -23,12 +23,12 @@ def ways(p: Problem, chip: Chip, family: int, with_over_budget: bool) -> Table:
     for rule in budget.PRECISION_RULES:
         if (holds := rule.holds(p, chip, every)) is not True:
             every = every.take(holds)
-    error = accuracy.error(p, every)
-    within = error <= budget.limit(p, chip)
+    within = budget.error_budget(p, chip, every)
     kept = within & ~_has_a_cheaper_way(p, every, within)
     if with_over_budget:
         kept |= (every.adds_fp32_acc == 0) & (every.new_phases == 0)
-        kept[np.argmin(error)] |= not within.any()  # This lets the selector name the best error that is possible.
+        if not within.any():  # The most accurate way lets the selector name the best error that is possible.
+            kept[np.argmin(accuracy.error(p, every))] = True
     return every.take(kept)
 
 
