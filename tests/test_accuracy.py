@@ -84,6 +84,11 @@ def test_a_big_k_block_gets_fp32_accumulation_unless_the_caller_gave_a_compute_c
     assert [rule.name for rule in MATMUL.broken_rules(DECODE, P150, BIG_K_BLOCK)] == ["error_budget"]
 
 
+def test_a_fused_bias_spares_the_reload_and_so_tightens_the_budget():
+    problem = Problem(256, 4096, 256, fidelity="HiFi2")
+    assert MATMUL.plain_error(replace(problem, bias=True), N150) < 0.6 * MATMUL.plain_error(problem, N150)
+
+
 def test_minimal_matmul_never_gets_a_ragged_k():
     assert MINIMAL in MATMUL.space(Problem(1024, 224, 64), P150).family
     assert MINIMAL not in MATMUL.space(Problem(1024, 197, 64), P150).family

@@ -61,15 +61,18 @@ def fields(config):
 @pytest.mark.parametrize(
     "dtypes", [("bf16", "bf16"), ("bf16", "bfp8"), ("bfp8", "bfp4"), ("fp32", "fp32"), ("fp32", "bf16")]
 )
-def test_the_compute_config_is_the_plain_calls(ttnn, device, shadow, dtypes, out):
+def test_the_compute_config_is_the_plain_calls_but_for_fp32_accumulation(ttnn, device, shadow, dtypes, out):
     a, b = MATMUL.operands(problem := Problem(256, 256, 256, 1, 1, *dtypes, out or ""), device, 0)
     mmtune.matmul(a, b, dtype=out and getattr(ttnn.DataType, out))
     plain = ttnn.MatmulParams()
     plain.output_dtype = getattr(ttnn.DataType, problem.out_dtype)
     expected = ttnn.create_matmul_attributes(a, b, plain, []).compute_kernel_config
+    decision = mmtune.explain(a, b, dtype=plain.output_dtype)
+    if "compute" in decision.config:
+        assert decision.config["compute"] == {"fp32_dest_acc_en": True}
+        expected.fp32_dest_acc_en = True
     assert fields(shadow.calls[-1][1]["compute_kernel_config"]) == fields(expected)
-    without_a_device = MATMUL.concrete(problem, chip_of(device))
-    assert mmtune.explain(a, b, dtype=plain.output_dtype).problem == without_a_device
+    assert decision.problem == MATMUL.concrete(problem, chip_of(device))
 
 
 def test_the_callers_compute_config_is_used_even_after_it_changes(ttnn, device, shadow):
@@ -240,7 +243,7 @@ def test_recording_gives_a_spec_with_counts_and_adds_to_an_earlier_one(ttnn, dev
         record.save()
         record._unsaved.clear()
         local.forget()
-    assert spec.load(tmp_path / "met.toml").problems == problems
+    assert spec.load(tmp_path / "met.toml").problems == [each.with_fixed_precision() for each in problems]
     assert [line for line in (tmp_path / "met.toml").read_text().splitlines() if "calls" in line] == [
         "calls = 4",
         "calls = 2",

@@ -120,6 +120,9 @@ class Replay(Runner):
             groups.setdefault(row["problem_id"], []).append(row)
         # Times from two sources don't compare, so a problem is replayed from the one that timed most of it.
         self.recorded = {op.problem_type(**json.loads(g[0]["problem"])): g for g in sorted(groups.values(), key=len)}
+        for problem, group in list(self.recorded.items()):
+            for other in op.same_goal(problem):
+                self.recorded.setdefault(other, group)
 
     def chip(self, problem: Any) -> Chip:
         return (

@@ -86,6 +86,7 @@ class Arithmetic(NamedTuple):
     phases: int
     fp32_dest_acc: bool
     packer_l1_acc: bool
+    has_bias: bool = False
 
     @property
     def steps(self) -> int:
@@ -135,8 +136,8 @@ def _adding_in_registers(product: Arithmetic, k: Constants) -> Error:
     additions: float = product.in0_block_w if product.adds_in_l1 else product.Kt
     if product.phases > 1 and product.b_dtype != BFP4:  # bfp4 has no bits left for a second phase.
         additions *= 1 + k.second_phase_weight
-    if product.adds_in_l1 and product.family != MINIMAL:
-        # ttnn.matmul reloads the sum so far, and adds its last K block to that in the registers.
+    if product.adds_in_l1 and product.family != MINIMAL and not product.has_bias:
+        # With no bias to add, ttnn.matmul reloads the sum so far, and adds its last K block to that in the registers.
         additions *= 1 + k.reload_weight * (1 - 1 / product.steps)
     gain = k.register_gain * additions**k.register_gain_power
     random_noise = k.register_noise * additions**k.register_noise_power
@@ -190,6 +191,7 @@ def error(p: Problem, c: Table) -> Array:
             phases=passes,
             fp32_dest_acc=bool(wide),
             packer_l1_acc=bool(p.packer_l1_acc),
+            has_bias=bool(p.bias),
         )
         errors.append(_l2(product))
     transposing = TRANSPOSING_A.get(p.a_dtype, 0) if p.transpose_a else 0
