@@ -90,7 +90,7 @@ def test_mesh_ops_are_accepted_by_ttnn(name, board):
     result = audit.audit(
         loaded.op,
         board,
-        sorted(loaded.problems[:: len(loaded.problems) // 4], key=lambda p: str(loaded.op.mesh(p, board))),
+        sorted(loaded.problems[:: len(loaded.problems) // 5], key=lambda p: str(loaded.op.mesh(p, board))),
         0,
     )
     assert (result.refused, result.counts["candidates"] >= 3) == ([], True)
