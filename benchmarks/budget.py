@@ -14,7 +14,7 @@ from mmtune import ops, store
 from mmtune.learn.evaluate import DENSE, geomean
 from mmtune.ops.base import ABOUT_VALUES
 from mmtune.ops.chip import BOARDS
-from mmtune.runtime import ranker, settings
+from mmtune.runtime import selector
 from mmtune.sweep import spec
 
 OP = ops.get("matmul")
@@ -52,9 +52,7 @@ def on_silicon(folder):
 
 
 def best_ns(problem, chip, ignoring=()):
-    artifact = settings.artifact_for(OP.name, chip.arch)
-    space = OP.space(problem, chip, ignoring)
-    return ranker.rank(OP, artifact, problem, chip, space, whole=False).time_ns[0]
+    return selector.decide(OP, problem, chip, among=OP.space(problem, chip, ignoring)).predicted_ns
 
 
 def by_the_model(board):

@@ -84,6 +84,12 @@ def test_a_big_k_block_gets_fp32_accumulation_unless_the_caller_gave_a_compute_c
     assert [rule.name for rule in MATMUL.broken_rules(DECODE, P150, BIG_K_BLOCK)] == ["error_budget"]
 
 
+@pytest.mark.parametrize("chip", [P150, N150], ids=lambda chip: chip.board)
+def test_no_accuracy_is_given_up_for_a_gain_within_the_cost_models_error(chip):
+    decision = selector.decide(MATMUL, Problem(21, 768, 50257), chip)
+    assert decision.predicted_error <= decision.plain_error
+
+
 def test_a_fused_bias_spares_the_reload_and_so_tightens_the_budget():
     problem = Problem(256, 4096, 256, fidelity="HiFi2")
     assert MATMUL.plain_error(replace(problem, bias=True), N150) < 0.6 * MATMUL.plain_error(problem, N150)

@@ -159,6 +159,10 @@ class Op(ABC, Generic[P]):
         """Return the modelled error of the library's own call."""
         return None
 
+    def preferred_error(self, problem: P, chip: Chip) -> float | None:
+        """Return an error that a predicted pick exceeds only for a clear gain in speed, if there is one."""
+        return None
+
     def allowed_error(self, problem: P, baseline_error: float) -> float:
         """Return the largest error that a winner may have, given what was measured for the baseline."""
         return math.inf

@@ -14,6 +14,8 @@ from mmtune.runtime.artifact import Artifact
 from mmtune.runtime.decision import Basis, Decision, Step
 
 RUNNERS_UP = 3
+ACCURACY_MARGIN = 0.1
+"""A predicted gain under this share is within the cost model's error, so no accuracy is given up for it."""
 UNLIMITED_L1_BYTES = 2**30
 
 
@@ -63,6 +65,8 @@ def decide(
         basis, reason = "default", f"nothing is predicted to beat ttnn's own choice by {ranker.DEFAULT_MARGIN:.0%}"
     else:
         basis, reason = "predicted", "the ranker's first choice"
+        if index := _as_accurate_as_plain(op, problem, chip, ranking):
+            reason = f"within {ACCURACY_MARGIN:.0%} of the ranker's first choice, and as accurate as the plain call"
         reason += f"; {keep_default}, but ttnn's own choice breaks a rule" if keep_default else ""
     if winners and not measured and (broken := op.broken_rules(problem, chip, winners[0]["config"])):
         reason += f"; the measured winner breaks the rule {broken[0].name}"
@@ -87,6 +91,17 @@ def decide(
         predicted_error=None if errors is None else float(errors[0]),
         plain_error=op.plain_error(problem, chip),
     )
+
+
+def _as_accurate_as_plain(op: Op[Any], problem: Any, chip: Chip, ranking: ranker.Ranking) -> int:
+    """Return the place of the first candidate that has the op's preferred error and is hardly slower, or else 0."""
+    preferred_error = op.preferred_error(problem, chip)
+    if preferred_error is None:
+        return 0
+    errors = op.error(problem, chip, ranking.candidates)
+    assert errors is not None
+    hardly_slower = ranking.time_ns <= (1 + ACCURACY_MARGIN) * ranking.time_ns[0]
+    return int(np.argmax(hardly_slower & (errors <= preferred_error)))
 
 
 def _may_run(op: Op[Any], problem: Any, chip: Chip, config: Config, exclude: Sequence[Config]) -> bool:

@@ -51,6 +51,12 @@ class Matmul(Op[Problem]):
     def plain_error(self, problem: Problem, chip: Chip) -> float:
         return budget.plain_error(problem, chip)
 
+    def preferred_error(self, problem: Problem, chip: Chip) -> float | None:
+        """Where fp32 accumulation may be added, matching the plain call costs little."""
+        if problem.open_precision and problem.max_error is None:
+            return budget.plain_error(problem, chip)
+        return None
+
     def allowed_error(self, problem: Problem, baseline_error: float) -> float:
         return problem.max_error or budget.FACTOR * baseline_error
 
