@@ -44,6 +44,10 @@ class CardLostError(RuntimeError):
     """The device did not open, or did not come back after a reset."""
 
 
+class HostFaultError(InputError):
+    """The host ran out of something or lacks a tool. That is no verdict on the config that was being tried."""
+
+
 class FallbackError(RuntimeError):
     """A fallback under MMTUNE_STRICT=1."""
 

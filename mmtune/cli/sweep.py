@@ -40,6 +40,9 @@ AnyBoard = Annotated[
 Timer = Annotated[str | None, typer.Option(help="trace (the default), profiler, model, replay or wall.")]
 Card = Annotated[str | None, typer.Option(help="The card to use and to reset, as tt-smi numbers them.")]
 Reset = Annotated[str | None, typer.Option(help="Run after a hang or a crash. Default: 'tt-smi -r {card}'.")]
+Dispatch = Annotated[
+    str | None, typer.Option(help="eth or worker: the cores that dispatch. Default: as ttnn opens the board.")
+]
 Timeout = Annotated[float, typer.Option(min=0.1, help="Seconds after which a config counts as hung.")]
 Shard = Annotated[str, typer.Option(metavar="I/N", help="Take the Ith of N even shares of the problems.")]
 Recording = Annotated[list[Path] | None, typer.Option("--replay", help="Measurements for --timer replay.")]

@@ -48,6 +48,7 @@ class Target:
     """As tt-smi numbers them. None is the first visible card for a one-card board, and all for a larger one."""
     reset_command: str | None = None
     timeout_s: float = 120
+    dispatch: str | None = None
 
     @property
     def cards(self) -> str:
