@@ -12,8 +12,7 @@ from pathlib import Path
 from mmtune.errors import InputError
 
 MIB = 2**20
-_STANDARD_STREAMS = (Path("/dev/stdout"), Path("/dev/stderr"))
-_DESCRIPTOR_FOLDERS = (Path("/dev/fd"), Path("/proc/self/fd"))
+_STDOUT_AND_STDERR = (1, 2)
 
 
 def check_size(path: Path, limit_bytes: int, kind: str) -> None:
@@ -26,33 +25,40 @@ def check_size(path: Path, limit_bytes: int, kind: str) -> None:
         )
 
 
+def check_output(path: Path) -> None:
+    """Refuse a path that can't take a file's contents. A slow command calls this before it starts its work."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder; name a file to write")
+    if path.is_block_device():
+        raise InputError(f"{path} is a disk; name a file to write")
+
+
 def write_atomically(path: Path, data: bytes | str) -> None:
     """Write a file so that readers see the old one or the whole new one, whatever stops the write.
 
     A symlink is written through, and a file keeps its permissions. A pipe or a terminal gets the data as a stream.
     """
-    content = data.encode(errors="backslashreplace") if isinstance(data, str) else data
-    if path.is_dir():
-        raise InputError(f"{path} is a folder; name a file to write")
-    if path.is_block_device() or path.is_socket():
-        raise InputError(f"{path} is a disk or a socket; name a file to write")
+    check_output(path)
+    content = data.encode() if isinstance(data, str) else data
     try:
-        if path.is_fifo() or path.is_char_device() or _is_standard_output(path):
-            _stream(path, content)
+        if descriptor := _standard_stream_at(path):
+            with open(descriptor, "wb", closefd=False) as stream:
+                stream.write(content)
+        elif path.exists() and not path.is_file():
+            path.write_bytes(content)
         else:
             _replace(Path(os.path.realpath(path)), content)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
 
 
-def _is_standard_output(path: Path) -> bool:
-    """Tell whether this is /dev/stdout or the like, which may lead to a log that the shell is appending to."""
-    return path.parent in _DESCRIPTOR_FOLDERS or path in _STANDARD_STREAMS
-
-
-def _stream(path: Path, content: bytes) -> None:
-    with path.open("ab") as stream:
-        stream.write(content)
+def _standard_stream_at(path: Path) -> int | None:
+    """Return stdout's or stderr's descriptor if the path leads to it. A log that they go to must not be replaced."""
+    for descriptor in _STDOUT_AND_STDERR:
+        with suppress(OSError):
+            if os.path.samestat(path.stat(), os.fstat(descriptor)):
+                return descriptor
+    return None
 
 
 def _replace(target: Path, content: bytes) -> None:

@@ -5,14 +5,18 @@ from typing import Annotated
 
 import typer
 
-from mmtune import ops
+from mmtune import ops, shipped
 from mmtune.cli.common import ArtifactFile, AsJson, Data, OpName, print_json, print_table, progress, say
 from mmtune.errors import InputError
-from mmtune.files import write_atomically
+from mmtune.files import check_output, write_atomically
 from mmtune.ops.chip import arch_named
 from mmtune.runtime import artifact as artifacts
 
 Model = Annotated[Path, typer.Argument(help="A folder that `train` wrote, or an artifact.")]
+Base = Annotated[
+    Path | None, typer.Option("--from", help="An artifact to start from, or `shipped` for the one that ships.")
+]
+SHIPPED = Path("shipped")
 
 
 def train(
@@ -20,26 +24,44 @@ def train(
     out: Annotated[Path, typer.Option(help="The folder for the model.")],
     op: OpName = None,
     seed: Annotated[int, typer.Option(min=0, max=2**31 - 1)] = 0,
-    base: Annotated[Path | None, typer.Option("--from", help="An artifact to start from.")] = None,
+    base: Base = None,
 ) -> None:
     """Calibrate the cost model and fit the LightGBM ranker."""
     from mmtune import store
     from mmtune.learn import dataset, model
     from mmtune.learn.train import Recipe
 
-    start = artifacts.load(base) if base else None
+    # An artifact or a model of the user's own that has this name wins.
+    from_shipped = base == SHIPPED and not (SHIPPED.is_file() or (SHIPPED / artifacts.MODEL_FILE).is_file())
+    start = artifacts.load(base) if base and not from_shipped else None
     if start and op not in (None, start.op):
         raise InputError(f"{base} is an artifact for {start.op}, not {op}; start from one for {op}")
     rows = store.read(data, start.op if start else op)
     tuned = dataset.op_of(rows)
     if others := sorted(set(rows["op"].unique()) - {tuned.name}):
         say(f"training {tuned.name}; the data also holds {' and '.join(others)}, which --op chooses")
+    if from_shipped:
+        arches = sorted(rows.filter(op=tuned.name)["arch"].unique())
+        start = _shipped_artifact(tuned.name, arches)
     trained = model.train(tuned, rows, Recipe(seed, start), out)
     counts = trained.provenance
     print(
         f"{out}: a {trained.op} model of {counts['measured_rows']:,} measured "
         f"and {counts['modelled_rows']:,} modelled rows"
     )
+
+
+def _shipped_artifact(op: str, arches: list[str]) -> artifacts.Artifact:
+    """Load the shipped artifact for data on these chips. Each is for one chip."""
+    path = shipped.artifact_path(op, arches[0])
+    if not path.is_file():
+        raise InputError(f"no artifact ships for {op} on {arches[0]}; drop --from")
+    if len(arches) > 1:
+        raise InputError(
+            f"the data is from {' and '.join(arches)}, and each has its own shipped artifact; "
+            f"train on one chip's data, or name one, such as --from {path}"
+        )
+    return artifacts.load(path)
 
 
 def evaluate(
@@ -56,6 +78,8 @@ def evaluate(
     from mmtune.learn import evaluate as evaluation
     from mmtune.learn import model as models
 
+    if html:
+        check_output(html)
     loaded = artifacts.load(model)
     timed = dataset.of(ops.get(loaded.op), store.read(data, loaded.op))
     served = timed.rows["arch"].is_in(list(loaded.constants)).to_numpy()
