@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import polars as pl
 import pytest
@@ -46,6 +47,9 @@ def assert_one_line(result, cause):
         ("format = 2\n" + BLOCK, "upgrade mmtune"),
         ("", "no problems"),
         ("M = ", "not valid TOML"),
+        pytest.param("M = " + "[" * 5000 + "]" * 5000, "spec.toml", id="deep lists"),
+        pytest.param("M = " + "{a=" * 5000 + "1" + "}" * 5000, "spec.toml", id="deep tables"),
+        pytest.param(BLOCK + "N = " + "9" * 5000, "spec.toml", id="long number"),
     ],
 )
 def test_a_bad_spec(cli, tmp_path, text, cause):
@@ -76,6 +80,12 @@ def test_a_bad_spec(cli, tmp_path, text, cause):
         ("explain 32 32 32 --board n150 --set bias", "has no value"),
         ("explain 32 32 32 --board n150 --a-on K", "on a mesh"),
         ("explain 32 32 32 --board n300 --ring", "drop --ring"),
+        ("explain 32 32 32 --board n150 --set core_grid=9x8", "8x8 grid of n150 can't hold"),
+        ("predict ROOT/sweeps/published/matmul.csv --out TMP/\udcff.csv", "not valid UTF-8"),
+        ("import TMP/\udcff.csv --out TMP/data", "not valid UTF-8"),
+        ("export ROOT/artifacts/matmul-blackhole.mmtune --out .", "is a folder"),
+        ("evaluate ROOT/artifacts/matmul-blackhole.mmtune TMP --html .", "is a folder"),
+        ("advise TMP/report.csv --spec .", "is a folder"),
         ("train TMP", "see `mmtune train --help`"),
         ("import ROOT/sweeps/published --out TMP/data", "is a folder"),
         ("advise ROOT/sweeps/published/matmul.csv", "give a Tracy"),
@@ -117,6 +127,37 @@ def test_doctor_reports_on_the_artifacts_in_use(cli, monkeypatch):
     code, out, _ = cli("doctor", "--json")
     reported = [key for key in json.loads(out) if key.endswith("artifact")]
     assert (code, reported) == (0, ["wormhole_b0 artifact", "collective blackhole artifact"])
+
+
+@pytest.mark.parametrize(
+    "shards",
+    [
+        "L1_WIDTH_SHARDED:1x1 on 65",
+        "L1_WIDTH_SHARDED:1x4 on 16/16",
+        "L1_WIDTH_SHARDED:1x4 on 16/1",
+        "dram_width:1x4 on 16/16",
+    ],
+)
+def test_shards_that_the_board_cannot_hold(cli, shards):
+    assert_one_line(cli("explain", 32, 2048, 2048, "--board", "n150", "--a-mem", shards), "can't hold")
+
+
+def test_a_predict_that_can_score_no_row_writes_nothing(cli, tmp_path):
+    (tmp_path / "t.csv").write_text("arch,M,K,N,a_dtype,family,config_json\nwormhole,32,32,32,int8,default,{}\n")
+    assert_one_line(cli("predict", tmp_path / "t.csv", "--out", tmp_path / "out.csv"), "unknown dtype")
+    assert not (tmp_path / "out.csv").exists()
+
+
+@pytest.mark.parametrize("command", ["sweep --board n150 --timer model", "import", "predict"])
+def test_a_huge_file_is_refused_by_its_size(cli, tmp_path, command):
+    with (tmp_path / "huge").open("wb") as file:
+        file.truncate(2**29 + 1)  # It is sparse, so it takes no room.
+    assert_one_line(cli(*command.split(), tmp_path / "huge", "--out", tmp_path / "out"), "past the limit")
+
+
+def test_a_shipped_spec_is_found_by_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert spec.load(Path("smoke")).problems == spec.load(SMOKE).problems
 
 
 def test_spellings(cli):

@@ -153,3 +153,87 @@ def test_a_file_that_is_cut_inside_a_time_is_refused(tmp_path):
     (tmp_path / "t.csv").write_text(saved([*rows[:-1], [*rows[-1][:column], "71"]]).rstrip())
     with pytest.raises(InputError, match="middle of line 12"):
         importer.read(tmp_path / "t.csv")
+
+
+GELU = "UnaryWithParam(op_type=UnaryOpType::GELU;param={{{}}})"
+
+
+def read_changed(tmp_path, attributes=(), cells=(), logical=True):
+    """Change one call of the report. Return its imported problem, or why it was skipped."""
+    header, *rows = report(logical)
+    rows = [dict(zip(header, row, strict=True)) for row in rows]
+    rows[3]["ATTRIBUTES"] = str({"compute_kernel_config": COMPUTE, "transpose_b": "true", **dict(attributes)})
+    rows[3] |= cells
+    header = list(rows[3])
+    lines = [[row.get(name, "") for name in header] for row in (rows[0], rows[3])]
+    (tmp_path / "ops.csv").write_text(saved([header, *lines]))
+    result = importer.read(tmp_path / "ops.csv")
+    return importer.describe(result.skipped) or json.loads(result.rows["problem"][1])
+
+
+def third_input(height, logical=True):
+    suffix = "_PAD[LOGICAL]" if logical else ""
+    cells = {f"INPUT_2_{axis}{suffix}": size for axis, size in zip("WZYX", (1, 1, height, 4096), strict=True)}
+    return cells | {"INPUT_2_DATATYPE": "BFLOAT16", "INPUT_2_MEMORY": "DEV_1_DRAM_INTERLEAVED"}
+
+
+@pytest.mark.parametrize(
+    ("attributes", "cells", "reason"),
+    [
+        ({"fuse_swiglu": "true"}, {}, "SwiGLU"),
+        ({"chunks": "3"}, {}, "chunked"),
+        ({"fused_ternary_scalar": "1"}, third_input(19), "addcmul"),
+        ({"compute_kernel_config": COMPUTE[:-1] + ";throttle_level=ThrottleLevel::LEVEL_3)"}, {}, "throttled"),
+        ({}, {"INPUT_0_X_PAD[LOGICAL]": "128[128]"}, "concatenation"),
+        ({}, third_input(64), "neither a bias"),
+        ({}, {"DEVICE KERNEL DURATION [ns]": 3e9, "DEVICE KERNEL FIRST TO LAST START [ns]": 3e9}, "unsynchronised"),
+        ({}, {"DEVICE KERNEL DURATION [ns]": 3e9, "OP TO OP LATENCY [ns]": -3e9}, "unsynchronised"),
+    ],
+)
+def test_a_row_that_is_no_plain_matmuls_time_is_skipped_with_its_reason(tmp_path, attributes, cells, reason):
+    assert reason in read_changed(tmp_path, attributes, cells)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "cells", "activation", "bias"),
+    [
+        ({"chunks": "1", "fuse_swiglu": "false"}, {"OP TO OP LATENCY [ns]": -3e9}, None, None),
+        ({"user_fused_activation": GELU.format(0), "user_core_coord": "std::nullopt"}, {}, None, None),
+        ({"user_fused_activation": GELU.format(0), "user_core_coord": "(x=8;y=8)"}, {}, "gelu", None),
+        ({"user_fused_activation": GELU.format(1), "user_core_coord": "(x=8;y=8)"}, {}, "gelu_approx", None),
+        ({}, third_input(1), None, "BFLOAT16"),
+        ({}, third_input(19), None, None),
+    ],
+)
+def test_only_what_ran_in_the_kernel_is_part_of_the_problem(tmp_path, attributes, cells, activation, bias):
+    problem = read_changed(tmp_path, attributes, cells)
+    assert (problem.get("activation"), problem.get("bias")) == (activation, bias)
+
+
+def test_an_older_report_pads_its_bias_to_a_tile(tmp_path):
+    assert read_changed(tmp_path, cells=third_input(32, logical=False), logical=False)["bias"] == "BFLOAT16"
+
+
+def test_the_chip_is_found_after_many_rows_with_no_device_time(tmp_path):
+    header, *rows = report()
+    (tmp_path / "ops.csv").write_text(saved([header, *[["HostOp"]] * 300, *rows]))
+    assert set(importer.read(tmp_path / "ops.csv").rows["arch"]) == {"blackhole"}
+
+
+def test_a_table_in_microseconds_is_warned_of(tmp_path, recwarn):
+    importer.read(PUBLISHED)
+    assert not recwarn.list
+    rows = table()
+    column = rows[0].index("time_ns")
+    for row in rows[1:]:
+        row[column] = float(row[column]) / 1000
+    (tmp_path / "t.csv").write_text(saved(rows))
+    with pytest.warns(UserWarning, match="11 of 11 times beat the chip's peak"):
+        importer.read(tmp_path / "t.csv")
+
+
+def test_a_small_gzip_file_that_unpacks_past_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("mmtune.sweep.sheet.MAX_BYTES", 2**20)
+    (tmp_path / "t.csv.gz").write_bytes(gzip.compress(b"\n" * 2**19) * 3)
+    with pytest.raises(InputError, match="unpacks past the limit of 1 MiB"):
+        importer.read(tmp_path / "t.csv.gz")

@@ -11,7 +11,7 @@ import typer
 from mmtune import ops
 from mmtune.cli.common import ArtifactFile, AsJson, microseconds, print_json, print_table, say
 from mmtune.errors import InputError, NoConfigError
-from mmtune.files import write_atomically
+from mmtune.files import check_output, write_atomically
 from mmtune.ops.base import to_json
 from mmtune.ops.chip import require_ttnn
 from mmtune.ops.matmul.config import with_shards_of
@@ -31,8 +31,8 @@ def advise(
     """List a profiled model's matmuls by the time to be won."""
     from mmtune.sweep import importer, sheet, tracy
 
-    if spec and spec.exists() and not spec.read_bytes().startswith(_SPEC_HEADER.encode()):
-        raise InputError(f"--spec would overwrite {spec}, which `advise` did not write; name a new file")
+    if spec:
+        _check_replaceable(spec)
     calls, skipped = tracy.matmuls(sheet.read(report, tracy.LANDMARKS, "a Tracy ops_perf_results report"))
     if not calls:
         raise InputError(
@@ -71,6 +71,18 @@ def advise(
     for number, item in enumerate(items[:top], 1):
         if item["to_win_ns"]:
             print(f"# {number}: {item['problem']}\n{item['code']}\n")
+
+
+def _check_replaceable(spec: Path) -> None:
+    """Refuse to write a spec over anything but an earlier one from `advise`."""
+    check_output(spec)
+    if not spec.is_file():
+        return
+    header = _SPEC_HEADER.encode()
+    with spec.open("rb") as file:
+        start = file.read(len(header))
+    if start and start != header:
+        raise InputError(f"--spec would overwrite {spec}, which `advise` did not write; name a new file")
 
 
 def _item(calls: Any, artifact_path: Path | None) -> dict[str, Any]:

@@ -10,9 +10,10 @@ import typer
 from mmtune import ops
 from mmtune.cli.common import BOARD_NAMES, ArtifactFile, AsJson, microseconds, print_json, print_table
 from mmtune.errors import InputError, unknown
-from mmtune.ops import Config, Op
+from mmtune.ops import Chip, Config, Op
 from mmtune.ops.chip import CPU, MESH_SHAPES, board_named
 from mmtune.ops.device import check_mesh
+from mmtune.ops.tensors import memory_named
 from mmtune.runtime import advice, plan, plan_op, selector, settings
 from mmtune.runtime.decision import Decision
 
@@ -69,6 +70,7 @@ def explain(
         settings.artifact_for(op, chip.arch, artifact)  # a wrong one is an error here
     settings.prefer(artifact)
     problem = tuned.concrete(_problem(tuned, numbers, fields | dict(map(_setting, more or ()))), chip)
+    _check_fits_grid(problem, chip)
     shape = plan_op.mesh_named(mesh) if mesh else MESH_SHAPES.get(chip.board, (1, 1))
     check_mesh(chip.board, shape)
     if op == "matmul" and shape != (1, 1):
@@ -143,6 +145,27 @@ def _problem(op: Op[Any], sizes: list[int], given: dict[str, Any]) -> Any:
             raise unknown("field", name, known)
         check_field(op, name, [value])
     return op.problem_type(**dict(zip(required, sizes, strict=True)) | given)
+
+
+def _check_fits_grid(problem: object, chip: Chip) -> None:
+    """Refuse a core grid or shards that need cores or DRAM banks that the chip lacks."""
+    fields = vars(problem)
+    board_grid = f"the {chip.grid_x}x{chip.grid_y} grid of {chip.board}"
+    if core_grid := fields.get("core_grid"):
+        columns, rows = map(int, core_grid.split("x"))
+        if columns > chip.grid_x or rows > chip.grid_y:
+            raise InputError(f"core_grid is {core_grid}, which {board_grid} can't hold; use a smaller one")
+    for name in ("a_mem", "b_mem", "out_mem"):
+        memory = memory_named(fields.get(name, "dram"))
+        if memory.buffer == "DRAM":
+            room = f"the {chip.dram_banks} DRAM banks of {chip.board}"
+            fits = memory.cores <= chip.dram_banks
+        else:
+            room = board_grid
+            columns, rows = memory.grid if memory.row else (0, 0)
+            fits = memory.cores <= chip.cores and columns <= chip.grid_x and rows <= chip.grid_y
+        if not fits:
+            raise InputError(f"{name} is {memory}, which {room} can't hold; use fewer shards, or leave their shape out")
 
 
 def brief(config: Config) -> str:

@@ -1,6 +1,7 @@
 """Bring measurement tables and Tracy reports into the store."""
 
 import statistics
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from mmtune.errors import InputError
 from mmtune.files import digest, locked
 from mmtune.ops.base import to_json
 from mmtune.runtime.statistics import spread
-from mmtune.sweep import sheet, tables, tracy
+from mmtune.sweep import peak, sheet, tables, tracy
 
 
 @dataclass
@@ -53,6 +54,15 @@ def read(path: Path) -> Imported:
     return Imported(path, store.frame(rows), skipped)
 
 
+def _warn_of_impossible_times(path: Path, cases: Sequence[tables.Case], times_ns: Sequence[float]) -> None:
+    if speeds := peak.speeds_past_peak(cases, times_ns):
+        warnings.warn(
+            f"{path}: {len(speeds):,} of {len(cases):,} times beat the chip's peak, by up to {max(speeds):,.1f} times; "
+            "check that they are in nanoseconds, and that the sizes are one chip's share",
+            stacklevel=2,
+        )
+
+
 def describe(skipped: Counter[str]) -> str:
     return ", ".join(f"{count:,} {reason}" for reason, count in skipped.most_common())
 
@@ -72,7 +82,9 @@ def _stored(case: tables.Case, *comparable: object) -> dict[str, Any]:
 def _table_rows(found: sheet.Sheet) -> tuple[list[dict[str, Any]], Counter[str]]:
     tables.require_columns(found)
     found.require("time_ns")
-    rows, skipped = [], Counter[str]()
+    rows = []
+    cases = []
+    skipped: Counter[str] = Counter()
     for row in found.rows:
         try:
             if (timing := tables.timing_of(row)) is None:
@@ -87,11 +99,15 @@ def _table_rows(found: sheet.Sheet) -> tuple[list[dict[str, Any]], Counter[str]]
             skipped[f"where {str(error).split(';')[0]}"] += 1
             continue
         rows.append(_stored(case, timing["source"].lower(), row.text("problem_id").lower()) | timing)
+        cases.append(case)
+    _warn_of_impossible_times(found.path, cases, [row["time_ns"] for row in rows])
     return rows, skipped
 
 
 def _report_rows(found: sheet.Sheet) -> tuple[list[dict[str, Any]], Counter[str]]:
     calls, skipped = tracy.matmuls(found)
+    medians_ns = [statistics.median(each.samples_ns) for each in calls]
+    _warn_of_impossible_times(found.path, [each.case for each in calls], medians_ns)
     report = digest(*sorted(sample for each in calls for sample in each.samples_ns))  # its identity under any name
     return [
         _stored(each.case, report, each.device)

@@ -56,8 +56,10 @@ def predict(path: Path, artifact: Path | None) -> tuple[str, Counter[str]]:
         problems.setdefault((case.op, case.problem, case.chip), {})[index] = case
         contests.setdefault(row.text("problem_id") or (case.problem, case.chip), []).append(index)
 
-    if not problems and artifact:
-        raise InputError(f"no row of {path} can be scored ({next(iter(unscored))}); check it and the artifact")
+    if not problems:
+        reason, count = unscored.most_common(1)[0]
+        suspects = "it and the artifact" if artifact else "its columns"
+        raise InputError(f"no row of {path} can be scored ({count:,} {reason}); check {suspects}")
     scores: dict[int, Score] = {}
     for (name, _, _), cases in problems.items():
         scores.update(zip(cases, _scores(ops.get(name), list(cases.values()), artifact), strict=True))

@@ -12,7 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mmtune.errors import InputError
+from mmtune.files import MIB, check_size
 
+MAX_BYTES = 512 * MIB
 _HEADER_WITHIN_LINES = 30
 _EMPTY = ("", "-", "na", "n/a", "#n/a", "nan", "null", "none")
 _FLAGS = {"1": True, "true": True, "yes": True, "y": True, "0": False, "false": False, "no": False, "n": False}
@@ -114,17 +116,28 @@ def _rows(path: Path, lines: list[str], start: int, delimiter: str, header: list
     return rows
 
 
+def _gunzip(path: Path, data: bytes) -> bytes:
+    """Unpack a gzip file, once a pass that keeps nothing has shown that it is within the limit."""
+    try:
+        with gzip.open(io.BytesIO(data)) as unpacked:
+            if unpacked.seek(MAX_BYTES + 1) > MAX_BYTES:
+                raise InputError(
+                    f"{path} unpacks past the limit of {MAX_BYTES // MIB} MiB for a table; split it into smaller files"
+                )
+        return gzip.decompress(data)
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{path} is a damaged gzip file ({error}); copy it again") from None
+
+
 def _text(path: Path) -> str:
     if path.is_dir():
         raise InputError(f"{path} is a folder; name the files in it, as in {path / '*.csv'}")
     if not path.is_file():
         raise InputError(f"there is no file {path}; check the name")
+    check_size(path, MAX_BYTES, "a table")
     data = path.read_bytes()
     if data.startswith(b"\x1f\x8b"):
-        try:
-            data = gzip.decompress(data)
-        except (OSError, EOFError, zlib.error) as error:
-            raise InputError(f"{path} is a damaged gzip file ({error}); copy it again") from None
+        data = _gunzip(path, data)
     if data.startswith((b"PK\x03\x04", b"PAR1", b"\xd0\xcf\x11\xe0")):
         raise InputError(f"{path} is a workbook, an archive or Parquet; save it as CSV")
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

@@ -13,8 +13,9 @@ from typing import Any, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
-from mmtune import ops
-from mmtune.errors import InputError, unknown
+from mmtune import ops, shipped
+from mmtune.errors import InputError, first_line, unknown
+from mmtune.files import MIB, check_size
 from mmtune.ops import Op
 
 if sys.version_info >= (3, 11):
@@ -23,6 +24,7 @@ else:
     import tomli as tomllib
 
 FORMAT = 1
+MAX_BYTES = 64 * MIB
 MAX_PROBLEMS = 100_000
 _EXAMPLES = {"problems": "[[problems]]", "shapes": "shapes = [[32, 64, 64]]", "core_grid": 'core_grid = "8x4"'}
 
@@ -64,8 +66,11 @@ class Spec:
 
 
 def load(path: Path) -> Spec:
+    """Read a spec from a file, or a shipped one by its name."""
+    path = shipped.spec_path(path)
     if not path.is_file():
-        raise InputError(f"there is no spec at {path}; sweeps/smoke.toml is one to start from")
+        raise InputError(f"there is no spec at {path}; give a TOML file, or one of: {', '.join(shipped.specs())}")
+    check_size(path, MAX_BYTES, "a spec")
     try:
         raw = path.read_bytes()
         document = tomllib.loads(raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
@@ -74,6 +79,10 @@ def load(path: Path) -> Spec:
         raise InputError(f"{path} is not valid TOML ({error}); mend it, and save it as UTF-8") from None
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+    except RecursionError:
+        raise InputError(f"{path} nests lists or tables too deeply; a spec needs only a few levels") from None
+    except (ValueError, OverflowError) as error:  # Python refuses to convert a number with thousands of digits.
+        raise InputError(f"{path} has a value that can't be read ({first_line(error)}); correct it") from None
 
 
 def _validated(model: Any, values: dict[str, Any]) -> Any:
