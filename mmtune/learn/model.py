@@ -54,8 +54,11 @@ def with_entries(op: Op[Any], model: Artifact, rows: pl.DataFrame, base_build: s
                 winners[key] = winner(accurate, group[0]["space_size"]) | {"fingerprint": build}
             passed |= {(key, to_json(config)) for config, _ in timed}
     denied: dict[str, list[Any]] = {}
+    listed = set()
     for key, config, its_build in failures:
-        if (its_build == build or (key, to_json(config)) not in passed) and config not in denied.get(key, ()):
+        failure = (key, to_json(config))
+        if (its_build == build or failure not in passed) and failure not in listed:
+            listed.add(failure)
             denied.setdefault(key, []).append(config)
     current = {key: entry for key, entry in winners.items() if entry["fingerprint"] == build}
     return replace(model, winners=current, denied=denied, fingerprint=build)

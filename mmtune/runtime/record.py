@@ -2,9 +2,12 @@
 
 import atexit
 import json
+import os
 import sys
 import threading
 from collections import Counter
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,17 +22,45 @@ else:
     import tomli as tomllib
 
 _HEADER = "# Problems that mmtune met, most called first.\n"
-_unsaved: dict[tuple[Path, str], Counter[Any]] = {}
+CALLS_BETWEEN_SAVES = 1000
+"""For each problem in the file, so that the cost of rewriting it is a fixed share of a call."""
+
+
+@dataclass
+class _Tally:
+    """What this process knows of one recording."""
+
+    in_file: set[str]
+    """The problems, as JSON, that the file is known to hold."""
+    calls: Counter[Any] = field(default_factory=Counter)
+    """The calls that the file doesn't hold yet, for every problem that was met."""
+    calls_since_save: int = 0
+
+
+_unsaved: dict[tuple[Path, str], _Tally] = {}
 _lock = threading.RLock()
 
 
+def _start_child() -> None:
+    """Leave the parent's calls for the parent to save."""
+    _unsaved.clear()
+    _lock.release()
+
+
+# Holding the lock over a fork keeps a child from inheriting a save that is half done.
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_start_child)
+
+
 def spec_text(op: str, calls: dict[str, int], header: str = _HEADER) -> str:
-    """From problems as JSON, and their counts."""
-    blocks = []
-    for problem, count in sorted(calls.items(), key=lambda each: -each[1]):
-        fields = json.loads(problem) | {"calls": count}
-        blocks.append("\n[[problems]]\n" + "".join(f"{name} = {json.dumps(value)}\n" for name, value in fields.items()))
-    return f"{header}format = 1\nop = {json.dumps(op)}\n{''.join(blocks)}"
+    """Return a sweep spec, from problems as JSON and their counts."""
+    most_called_first = sorted(calls.items(), key=lambda each: -each[1])
+    blocks = "".join(_block(problem, count) for problem, count in most_called_first)
+    return f"{header}format = 1\nop = {json.dumps(op)}\n{blocks}"
+
+
+def _block(problem: str, calls: int) -> str:
+    fields = json.loads(problem) | {"calls": calls}
+    return "\n[[problems]]\n" + "".join(f"{name} = {json.dumps(value)}\n" for name, value in fields.items())
 
 
 def check() -> None:
@@ -42,26 +73,66 @@ def count(path: Path, op: str, problem: Any) -> None:
     """A new problem is written at once, so that a crash loses only counts. Ops other than matmul get a file each."""
     path = path if op == "matmul" else path.with_suffix(f".{op}.toml")
     with _lock:
-        if (path, op) not in _unsaved:
-            _recorded(path)  # a file that can't be added to is refused before anything is counted
-        calls = _unsaved.setdefault((path, op), Counter())
-        is_new = problem not in calls
-        calls[problem] += 1
-        if is_new:
-            save()
+        if (path, op) not in _unsaved:  # a file that can't be added to is refused before anything is counted
+            _unsaved[path, op] = _Tally(in_file=set(_recorded(path)))
+        tally = _unsaved[path, op]
+        is_new = problem not in tally.calls
+        tally.calls[problem] += 1
+        tally.calls_since_save += 1
+        if is_new and to_json(problem) not in tally.in_file:
+            _add_problem(path, op, tally, problem)
+        elif tally.calls_since_save >= CALLS_BETWEEN_SAVES * len(tally.in_file):
+            _rewrite(path, op, tally)
 
 
 @atexit.register
 def save() -> None:
     """Add to what the file holds, so that several runs or processes can share it."""
     with _lock:
-        for (path, op), calls in _unsaved.items():
-            if not calls.total():
-                continue
-            with locked(cache_folder() / "locks" / digest(path.resolve())):
-                merged = _recorded(path) + Counter({to_json(problem): n for problem, n in calls.items()})
-                write_atomically(path, spec_text(op, merged))
-            calls.subtract(calls.copy())
+        for (path, op), tally in _unsaved.items():
+            if tally.calls_since_save:
+                _rewrite(path, op, tally)
+
+
+def _file_lock(path: Path) -> AbstractContextManager[None]:
+    return locked(cache_folder() / "locks" / digest(path.resolve()))
+
+
+def _rewrite(path: Path, op: str, tally: _Tally) -> None:
+    with _file_lock(path):
+        merged = _recorded(path)
+        for problem, calls in tally.calls.items():
+            merged[to_json(problem)] += calls
+        write_atomically(path, spec_text(op, +merged))
+    tally.in_file = set(+merged)
+    tally.calls = Counter(dict.fromkeys(tally.calls, 0))
+    tally.calls_since_save = 0
+
+
+def _add_problem(path: Path, op: str, tally: _Tally, problem: Any) -> None:
+    """Save a problem's first call. Rewriting the file for each new problem would take quadratic time."""
+    if _append(path, _block(to_json(problem), calls=1)):
+        tally.calls[problem] -= 1
+        tally.in_file.add(to_json(problem))
+    else:
+        _rewrite(path, op, tally)
+
+
+def _append(path: Path, text: str) -> bool:
+    """Add all of the text to a recording, or none of it. Return whether it was added."""
+    header = _HEADER.encode()
+    content = text.encode()
+    with _file_lock(path):
+        if not path.is_file():
+            return False
+        with path.open("r+b", buffering=0) as file:
+            if file.read(len(header)) != header:
+                return False
+            end = file.seek(0, os.SEEK_END)
+            if file.write(content) != len(content):  # the disk is full
+                file.truncate(end)
+                return False
+    return True
 
 
 def _recorded(path: Path) -> Counter[str]:
@@ -71,13 +142,12 @@ def _recorded(path: Path) -> Counter[str]:
     try:
         if text and not text.startswith(_HEADER):
             raise ValueError
-        return Counter(
-            {
-                to_json({k: v for k, v in b.items() if k != "calls"}): b["calls"]
-                for b in tomllib.loads(text).get("problems", ())
-            }
-        )
-    except (ValueError, KeyError):
+        calls: Counter[str] = Counter()
+        for block in tomllib.loads(text).get("problems", ()):  # two processes may each have appended the same problem
+            block_calls = block.pop("calls")
+            calls[to_json(block)] += block_calls
+        return calls
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise InputError(
             f"MMTUNE_RECORD names {path}, which is not a recording and would be lost; name another file"
         ) from None

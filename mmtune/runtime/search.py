@@ -54,6 +54,11 @@ class Search:
     budget: int | None = None
     """The most configs to try."""
     samples: dict[int, list[float]] = field(default_factory=dict)
+    """The verdict on each config that was tried: the samples that count, without those of disturbed runs."""
+    on_verdict: Callable[[int, list[float]], None] | None = None
+    """Told a config's place and the samples that count, each time that the search has timed it."""
+    _best_ns: float | None = field(default=None, init=False)
+    """The fastest median so far, or None if it must be worked out again."""
 
     def run(self, effort: str, seed: int = 0) -> "Search":
         count = len(self.ranking.time_ns)
@@ -73,16 +78,26 @@ class Search:
         return self
 
     def try_all(self, indices: Iterable[int]) -> None:
-        best = min((median(samples) for samples in self.samples.values() if samples), default=np.inf)
+        """Time each config that has not been tried, within the budget."""
+        best_ns = self._best_ns
+        if best_ns is None:
+            best_ns = min((median(samples) for samples in self.samples.values() if samples), default=np.inf)
         for index in indices:
             if index in self.samples or len(self.samples) == self.budget:
                 continue
             samples = self.measure(index, FIRST_SAMPLES)
-            if samples and min(samples) < CLEAR_LOSS * best:
+            if samples and min(samples) < CLEAR_LOSS * best_ns:
                 more = self.measure(index, SAMPLES - FIRST_SAMPLES)
                 samples = more and samples + more
-            self.samples[index] = samples
-            best = min(best, median(samples or [np.inf]))
+            self._keep(index, samples)
+            best_ns = min(best_ns, median(samples or [np.inf]))
+        self._best_ns = best_ns
+
+    def _keep(self, index: int, samples: list[float]) -> None:
+        self.samples[index] = samples
+        self._best_ns = None
+        if self.on_verdict:
+            self.on_verdict(index, samples)
 
     def _climb(self) -> bool:
         """Try the best's neighbours, the most promising first, until one is faster. Whether one was."""
@@ -113,9 +128,11 @@ class Search:
         before = self.samples[index]
         more = before and self.measure(index, FIRST_SAMPLES)
         if forget or not more or median(more) * DISTURBED < median(before):
-            self.samples[index] = more
+            self._keep(index, more)
         elif median(more) < DISTURBED * median(before):
-            self.samples[index] = before + more
+            self._keep(index, before + more)
+        else:  # the new run was the disturbed one
+            self._keep(index, before)
 
 
 def winner(timed: list[tuple[dict[str, Any], list[float]]], space_size: int) -> dict[str, Any]:

@@ -1,7 +1,9 @@
-"""Sweep one problem into one file, which is rewritten whole after each measurement and so can always be resumed."""
+"""Sweep one problem into one file. Each measurement is saved at once, so a sweep can always be resumed."""
 
 import json
 import math
+import re
+import shutil
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -14,8 +16,10 @@ from mmtune.errors import InputError
 from mmtune.files import digest, locked
 from mmtune.ops import Chip, Op
 from mmtune.ops.base import to_json
+from mmtune.runtime.ranker import Ranking
 from mmtune.runtime.search import TOP, Search
 from mmtune.runtime.statistics import spread
+from mmtune.sweep.host_faults import is_host_fault
 from mmtune.sweep.runners import Runner
 from mmtune.sweep.supervisor import Failure
 
@@ -66,7 +70,7 @@ def identity(runner: Runner, problem: Any) -> tuple[Any, str]:
 def shard(problems: Sequence[Any], text: str) -> Sequence[Any]:
     """Every Nth problem. I may count from 0 or from 1: shard N is shard 0."""
     index, _, count = text.partition("/")
-    if not (index.isdigit() and count.isdigit() and int(index) <= int(count) > 0):
+    if not (re.fullmatch(r"[0-9]{1,9}/[0-9]{1,9}", text) and int(index) <= int(count) > 0):
         raise InputError(f"--shard is {text!r}; write I/N with I from 1 to N, like 2/8")
     return problems[(int(index) - 1) % int(count) :: int(count)]
 
@@ -75,28 +79,63 @@ def lock_path(folder: Path, problem_id: str) -> Path:
     return folder / ".locks" / problem_id[:3]
 
 
+def _pending_folder(folder: Path, problem_id: str) -> Path:
+    return folder / f"sweep-{problem_id}{store.PENDING_SUFFIX}"
+
+
 def stored_rows(folder: Path, problem_id: str) -> Rows:
-    path = folder / f"sweep-{problem_id}.parquet"
-    return {row["config"]: row for row in store.read_file(path).to_dicts()} if path.exists() else {}
+    """Read a problem's rows, with those that a killed sweep left pending."""
+    merged = folder / f"sweep-{problem_id}.parquet"
+    files = [merged] if merged.exists() else []
+    files += store.files_in(_pending_folder(folder, problem_id))
+    rows: Rows = {}
+    for file in files:
+        for row in store.read_file(file).to_dicts():
+            earlier = rows.get(row["config"], row)
+            if len(row["raw_samples_ns"]) >= len(earlier["raw_samples_ns"]):
+                rows[row["config"]] = row | {"format": store.FORMAT}
+    return rows
 
 
 def save_rows(folder: Path, problem_id: str, rows: Rows) -> None:
+    """Write all of a problem's rows as one file, which takes the place of any pending ones."""
     store.write(folder / f"sweep-{problem_id}.parquet", store.frame(rows.values()))
+    pending = _pending_folder(folder, problem_id)
+    if pending.exists():
+        shutil.rmtree(pending)
 
 
 def sweep_into(folder: Path, runner: Runner, problem: Any, effort: Effort) -> Outcome:
-    """A second sweep that reaches the same problem waits for the lock, then finds the work done."""
+    """Sweep a problem into a folder. A second sweep that reaches it waits for the lock, then finds the work done.
+
+    Rewriting every row after each measurement would take quadratic time. So a row that changes gets a small file of
+    its own, and these are merged once at the end.
+    """
     problem, problem_id = identity(runner, problem)
+    pending = _pending_folder(folder, problem_id)
     with locked(lock_path(folder, problem_id)):
         rows = stored_rows(folder, problem_id)
-        return sweep(runner, problem, problem_id, effort, rows, lambda: save_rows(folder, problem_id, rows))
+
+        def save_last_row() -> None:
+            row = next(reversed(rows.values()))
+            store.write(pending / f"{digest(row['config'])}.parquet", store.frame([row]))
+
+        try:
+            return sweep(runner, problem, problem_id, effort, rows, save_last_row)
+        finally:
+            if rows and pending.exists():
+                save_rows(folder, problem_id, rows)
 
 
 def sweep(
     runner: Runner, problem: Any, problem_id: str, effort: Effort, rows: Rows, save: Callable[[], None]
 ) -> Outcome:
-    """Search, adding to `rows`. Samples that they already hold are used first, so a rerun retraces its steps."""
-    op, before = runner.op, len(rows)
+    """Search, adding to `rows`. Samples that they already hold are used first, so a rerun retraces its steps.
+
+    A row that changes is moved to the end of `rows`, and then `save` is called.
+    """
+    op = runner.op
+    verdicts_before = _count_verdicts(rows)
     try:
         chip, ranking = runner.load(problem)
     except Failure as failure:
@@ -114,32 +153,87 @@ def sweep(
         "ttnn_version": op.fingerprint().rpartition("+")[0],
         "fingerprint": op.fingerprint(),
     }
-    used: Counter[str] = Counter()
-    checked = set()
-
-    def measure(index: int, count: int) -> list[float]:
-        key = to_json(op.decode(ranking.candidates.row(index)))
-        row: dict[str, Any] = rows.get(key) or shared | {
-            "id": digest(problem_id, key),
-            "config": key,
-            "status": "ok",
-            "samples_ns": [],
-        }
-        start, used[key] = used[key], used[key] + count
-        if row["status"] == "ok" and (missing := used[key] - len(row["samples_ns"])) > 0:
-            try:
-                if key not in checked:
-                    runner.check(json.loads(key))
-                    checked.add(key)
-                samples = row["samples_ns"] + runner.time(json.loads(key), missing)
-                rows[key] = row | {"samples_ns": samples, "time_ns": median(samples), "spread": spread(samples)}
-            except Failure as failure:
-                rows[key] = row | {"status": failure.status, "detail": failure.detail, "time_ns": None, "spread": None}
-            save()  # before the reset, which may fail
-            runner.recover()
-        return list(rows[key]["samples_ns"][start : used[key]]) if rows[key]["status"] == "ok" else []
-
-    Search(ranking, measure, effort.max_configs).run(effort.level, effort.seed)
+    timings = _Timings(runner, ranking, shared, rows, save)
+    search = Search(ranking, timings.measure, effort.max_configs, on_verdict=timings.keep_verdict)
+    search.run(effort.level, effort.seed)
     statuses = Counter(row["status"] for row in rows.values())
     _, best_spread = min(((r["time_ns"], r["spread"]) for r in rows.values() if r["status"] == "ok"), default=(0, 0))
-    return Outcome(problem, statuses, len(rows) - before, spread=best_spread)
+    return Outcome(problem, statuses, _count_verdicts(rows) - verdicts_before, spread=best_spread)
+
+
+def _blames_host(row: dict[str, Any]) -> bool:
+    """Tell whether an older sweep stored a fault of the host, such as a full disk, as if ttnn refused the config."""
+    return row["status"] == "refused" and is_host_fault(row["detail"])
+
+
+def _count_verdicts(rows: Rows) -> int:
+    return sum(not _blames_host(row) for row in rows.values())
+
+
+def _timing_columns(samples_ns: list[float]) -> dict[str, Any]:
+    return {"samples_ns": samples_ns, "time_ns": median(samples_ns), "spread": spread(samples_ns)}
+
+
+@dataclass
+class _Timings:
+    """Gives a search its samples, stored ones first, and stores the new ones and what the search makes of them."""
+
+    runner: Runner
+    ranking: Ranking
+    shared: dict[str, Any]
+    """The columns that are the same in every row of the problem."""
+    rows: Rows
+    save: Callable[[], None]
+    used: Counter[str] = field(default_factory=Counter)
+    """How many raw samples of each config the search has asked for."""
+    checked: set[str] = field(default_factory=set)
+
+    def measure(self, index: int, count: int) -> list[float]:
+        """Return a config's next samples, or none once it has failed."""
+        config = self._config(index)
+        start = self.used[config]
+        end = start + count
+        self.used[config] = end
+        row = self.rows.get(config) or self._new_row(config)
+        missing = end - len(row["raw_samples_ns"])
+        if missing > 0 and (row["status"] == "ok" or _blames_host(row)):
+            row = self._timed(row, missing)
+            self._store(row)  # before the reset, which may fail
+            self.runner.recover()
+        raw_samples_ns: list[float] = row["raw_samples_ns"]
+        if len(raw_samples_ns) < end:
+            return []
+        return raw_samples_ns[start:end]
+
+    def keep_verdict(self, index: int, samples_ns: list[float]) -> None:
+        """Store the samples that the search counts, unless the stored verdict rests on more than it has seen."""
+        config = self._config(index)
+        row = self.rows[config]
+        has_seen_all = self.used[config] >= len(row["raw_samples_ns"])
+        if row["status"] == "ok" and has_seen_all and samples_ns != row["samples_ns"]:
+            self._store(row | _timing_columns(samples_ns))
+
+    def _config(self, index: int) -> str:
+        return to_json(self.runner.op.decode(self.ranking.candidates.row(index)))
+
+    def _new_row(self, config: str) -> dict[str, Any]:
+        row_id = digest(self.shared["problem_id"], config)
+        return self.shared | {"id": row_id, "config": config, "status": "ok", "samples_ns": [], "raw_samples_ns": []}
+
+    def _timed(self, row: dict[str, Any], count: int) -> dict[str, Any]:
+        """Return the row with more samples, which count until the search says otherwise, or with its failure."""
+        config = json.loads(row["config"])
+        try:
+            if row["config"] not in self.checked:
+                self.runner.check(config)
+                self.checked.add(row["config"])
+            new_ns = self.runner.time(config, count)
+        except Failure as failure:
+            return row | {"status": failure.status, "detail": failure.detail, "time_ns": None, "spread": None}
+        passed = {"status": "ok", "detail": "", "raw_samples_ns": row["raw_samples_ns"] + new_ns}
+        return row | passed | _timing_columns(row["samples_ns"] + new_ns)
+
+    def _store(self, row: dict[str, Any]) -> None:
+        self.rows.pop(row["config"], None)
+        self.rows[row["config"]] = row
+        self.save()
