@@ -84,6 +84,17 @@ def test_the_callers_compute_config_is_used_even_after_it_changes(ttnn, device, 
         assert fields(shadow.calls[-1][1]["compute_kernel_config"]) == fields(config)
 
 
+def test_throttling_is_part_of_the_problem_and_so_of_its_timing_and_its_code(ttnn, device, shadow):
+    a, b = MATMUL.operands(Problem(64, 64, 64), device, 0)
+    level = ttnn.ThrottleLevel.LEVEL_3
+    config = ttnn.WormholeComputeKernelConfig(math_fidelity=ttnn.MathFidelity.HiFi2, throttle_level=level)
+    decision = mmtune.explain(a, b, compute_kernel_config=config)
+    assert '"throttle_level":3' in to_json(decision.problem)
+    MATMUL.launcher(decision.problem, decision.config, device)(a, b)
+    exec(decision.code, {"ttnn": ttnn, "a": a, "b": b})
+    assert [keywords["compute_kernel_config"].throttle_level for _, keywords in shadow.calls[-2:]] == [level] * 2
+
+
 def test_a_pick_stays_until_it_no_longer_fits(ttnn, device):
     a, b = operands(device, 4096, 4096, 4096)
     mmtune.matmul(a, b)
@@ -191,7 +202,10 @@ def test_a_measured_winner_beats_the_ranker_unless_stale_or_denied(ttnn, device)
     decision = selector.decide(MATMUL, problem, chip, swept)
     assert (decision.basis, decision.config) == ("measured", config)
     assert decision.reason == "the fastest of 9 timed out of 500, with 2.0% noise"
-    assert selector.decide(MATMUL, problem, replace(chip, board="another"), swept).basis == "predicted"
+    assert selector.decide(MATMUL, problem, replace(chip, board="another"), swept).basis == "measured"
+    with pytest.warns(UserWarning, match="--dispatch") as caught:
+        other_grid = [selector.decide(MATMUL, problem, replace(chip, grid_y=6), swept) for _ in range(2)]
+    assert (len(caught), other_grid[0].basis) == (1, "predicted")
     assert selector.decide(MATMUL, problem, replace(chip, l1_bytes=20_000), swept).basis != "measured"
     assert (
         selector.decide(MATMUL, problem, chip, replace(shipped, denied={key: [predicted.config]})).config

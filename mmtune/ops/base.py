@@ -6,16 +6,13 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from importlib import util
-from pathlib import Path
 from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
 from mmtune.errors import InputError
-from mmtune.files import digest
-from mmtune.ops.chip import Chip, ttnn_version
+from mmtune.ops import build
+from mmtune.ops.chip import Chip
 from mmtune.ops.table import Array, Table
 
 P = TypeVar("P")
@@ -208,6 +205,10 @@ class Op(ABC, Generic[P]):
         """The mesh and the fabric that the problem runs on."""
         return (1, 1), None
 
+    def is_on_one_chip(self, problem: P, chip: Chip) -> bool:
+        """Tell whether the problem's time depends on the chip alone, and not on how a board's chips are wired."""
+        return self.mesh(problem, chip.board)[0] == (1, 1)
+
     # Words
 
     def presets(self, model: str, options: Mapping[str, Any], /) -> Iterator[dict[str, Any]]:
@@ -224,19 +225,7 @@ class Op(ABC, Generic[P]):
 
     def fingerprint(self) -> str:
         """The build that times belong to. Empty where ttnn is not installed."""
-        return "" if self.on_host else _fingerprint(self.kernel_folders)
-
-
-@lru_cache
-def _fingerprint(folders: tuple[str, ...]) -> str:
-    spec = util.find_spec("ttnn")
-    if spec is None or spec.origin is None:
-        return ""
-    package = Path(spec.origin).parent
-    # A wheel holds the sources inside the package; a tt-metal checkout holds them beside it.
-    root = next((r for r in (package / "ttnn/cpp", package.parent / "cpp") if r.is_dir()), package)
-    sources = [path for folder in folders for path in sorted((root / "ttnn/operations" / folder).rglob("*.[ch]pp"))]
-    return f"{ttnn_version()}+{digest(*(path.read_text(errors='replace') for path in sources))[:12]}"
+        return "" if self.on_host else build.fingerprint(self.kernel_folders)
 
 
 def to_json(value: Any) -> str:

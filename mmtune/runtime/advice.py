@@ -9,7 +9,7 @@ from typing import Any
 from mmtune import ops
 from mmtune.errors import InputError, NoConfigError
 from mmtune.ops import Chip
-from mmtune.ops.matmul import Problem, accuracy
+from mmtune.ops.matmul import Problem, accuracy, launch
 from mmtune.ops.matmul.hazards import too_wide_for_dram_shards
 from mmtune.ops.matmul.l1 import operand_bytes
 from mmtune.ops.matmul.problem import FIDELITIES
@@ -139,10 +139,7 @@ def _call(p: Problem) -> str:
     if p.max_error:
         words.append(f"max_error={p.max_error}")
     if not p.open_precision:
-        words.append(
-            f"compute_kernel_config=ttnn.WormholeComputeKernelConfig(math_fidelity=ttnn.MathFidelity.{p.fidelity}, "
-            f"math_approx_mode={p.math_approx}, fp32_dest_acc_en={p.fp32_dest_acc}, packer_l1_acc={p.packer_l1_acc})"
-        )
+        words.append(f"compute_kernel_config={launch.compute_config(p)!r}")
     return f"out = mmtune.matmul({', '.join(words)})"
 
 

@@ -4,7 +4,9 @@ import hashlib
 import io
 import json
 import zipfile
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ import numpy as np
 
 from mmtune import ops
 from mmtune.errors import InputError
-from mmtune.files import write_atomically
+from mmtune.files import check_size, write_atomically
 from mmtune.ops import Chip, Config
 from mmtune.ops.base import to_json
 from mmtune.ops.table import Array
@@ -21,7 +23,9 @@ from mmtune.runtime.trees import Trees
 FORMAT = 1
 MODEL_FILE = "model.mmtune"
 """In the folder that `train` writes."""
+MAX_FILE_BYTES = 256 << 20
 MAX_UNPACKED_BYTES = 2**30
+_ARRAY_FIELDS = ("trees", "coverage", "shapes")
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +54,7 @@ class Artifact:
         arrays = {f"trees/{f.name}": getattr(self.trees, f.name) for f in fields(Trees)} | {"shapes": self.shapes}
         arrays |= {f"coverage/{arch}": positions for arch, positions in self.coverage.items()}
         members = {f"{name}.npy": _npy(array) for name, array in sorted(arrays.items())}
-        manifest = {k: v for k, v in vars(self).items() if k not in ("trees", "coverage", "shapes")}
+        manifest = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in _ARRAY_FIELDS}
         manifest |= {"format": FORMAT, "chips": sorted(self.constants)}
         manifest["checksum"] = _checksum(manifest, members)
         members["manifest.json"] = json.dumps(manifest, indent=1, sort_keys=True).encode()
@@ -67,15 +71,32 @@ class Artifact:
         """List the configs that hung, crashed or were wrong on this problem."""
         if not self.denied:
             return []
-        keys = (entry_key(chip.key, to_json(each)) for each in ops.get(self.op).same_programs(problem))
-        return [config for key in keys for config in self.denied.get(key, ())]
+        problems = ops.get(self.op).same_programs(problem)
+        return [config for key in self._keys_for(problems, chip) for config in self.denied.get(key, ())]
 
     def winners_for(self, problem: Any, chip: Chip) -> list[dict[str, Any]]:
         """List the swept winners that may serve this problem, in order of preference."""
         if not self.winners:
             return []
-        keys = (entry_key(chip.key, to_json(each)) for each in ops.get(self.op).same_goal(problem))
-        return [self.winners[key] for key in keys if key in self.winners]
+        problems = ops.get(self.op).same_goal(problem)
+        return [self.winners[key] for key in self._keys_for(problems, chip) if key in self.winners]
+
+    def _keys_for(self, problems: Sequence[Any], chip: Chip) -> list[str]:
+        """List the keys that apply on this chip. A one-chip result holds on any board with the same hardware."""
+        chip_keys = [chip.key]
+        if ops.get(self.op).is_on_one_chip(problems[0], chip):
+            hardware = hardware_of(chip.key)
+            chip_keys += [key for key in self._chip_keys if key != chip.key and hardware_of(key) == hardware]
+        return [entry_key(chip_key, to_json(problem)) for problem in problems for chip_key in chip_keys]
+
+    @cached_property
+    def _chip_keys(self) -> list[str]:
+        return _chip_keys_in([*self.winners, *self.denied])
+
+    @cached_property
+    def swept_hardware(self) -> list[str]:
+        """List the kinds of chip that have winners."""
+        return sorted({hardware_of(key) for key in _chip_keys_in(self.winners)})
 
     def require(self, arch: str) -> None:
         if arch not in self.constants:
@@ -88,11 +109,21 @@ def entry_key(chip_key: str, problem_json: str) -> str:
     return f"{chip_key} {problem_json}"
 
 
+def hardware_of(chip_key: str) -> str:
+    """Leave the board out of a chip's key. The rest decides a one-chip time: the arch, the grid and the DRAM banks."""
+    return " ".join(chip_key.split()[-3:])
+
+
+def _chip_keys_in(entry_keys: Iterable[str]) -> list[str]:
+    return sorted({key.partition(" {")[0] for key in entry_keys})
+
+
 def load(path: Path) -> Artifact:
     """Read an artifact, or the model in a folder that `train` wrote."""
     path = path / MODEL_FILE if path.is_dir() else path
     if not path.is_file():
         raise InputError(f"there is no artifact at {path}; make one with `mmtune train` and `mmtune export`")
+    check_size(path, MAX_FILE_BYTES, "an artifact")
     data = path.read_bytes()
     try:
         return _parsed(data, path)

@@ -84,6 +84,7 @@ class Trial:
                 fp32_dest_acc_en=p.fp32_dest_acc,
                 packer_l1_acc=p.packer_l1_acc,
                 dst_full_sync_en=p.dst_full_sync,
+                throttle_level=ttnn.ThrottleLevel(p.throttle_level),
             )
         return keywords
 

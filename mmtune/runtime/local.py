@@ -209,10 +209,14 @@ def problem_fields(options: Options) -> dict[str, Any]:
         return fields
     if compute.math_fidelity.name == "Invalid":
         raise InputError("compute_kernel_config has no math_fidelity; give it one, such as ttnn.MathFidelity.HiFi2")
-    names = ("math_approx", "fp32_dest_acc", "packer_l1_acc", "dst_full_sync")
-    return (
-        fields | {"fidelity": compute.math_fidelity.name} | dict(zip(names, _compute_fields(compute)[1:], strict=False))
-    )
+    return fields | {
+        "fidelity": compute.math_fidelity.name,
+        "math_approx": compute.math_approx_mode,
+        "fp32_dest_acc": compute.fp32_dest_acc_en,
+        "packer_l1_acc": compute.packer_l1_acc,
+        "dst_full_sync": compute.dst_full_sync_en,
+        "throttle_level": compute.throttle_level.value,
+    }
 
 
 def problem_of(a: Any, b: Any, bias: Any, options: Options) -> Problem:

@@ -10,7 +10,7 @@ from mmtune.errors import AccuracyError, NoConfigError
 from mmtune.ops import Chip, Config, Op, Table
 from mmtune.ops.table import Array
 from mmtune.runtime import ranker, settings
-from mmtune.runtime.artifact import Artifact
+from mmtune.runtime.artifact import Artifact, hardware_of
 from mmtune.runtime.decision import Basis, Decision, Step
 
 RUNNERS_UP = 3
@@ -40,6 +40,7 @@ def decide(
     artifact = artifact or ranker.untrained(op, chip.arch)
     exclude = [*exclude, *artifact.denied_for(problem, chip)]
     winners = [measured] if measured else []
+    _warn_of_another_grid(artifact, chip)
     if not is_stale(op, artifact):
         winners += [each for each in artifact.winners_for(problem, chip) if each["fingerprint"] == op.fingerprint()]
     measured = next((each for each in winners if _may_run(op, problem, chip, each["config"], exclude)), None)
@@ -145,6 +146,17 @@ def is_stale(op: Op[Any], artifact: Artifact) -> bool:
             "measured picks now count as predictions; `mmtune doctor` says what to run"
         )
     return stale
+
+
+def _warn_of_another_grid(artifact: Artifact, chip: Chip) -> None:
+    ours = hardware_of(chip.key)
+    swept = [each for each in artifact.swept_hardware if each.startswith(chip.arch)]
+    if swept and ours not in swept:
+        settings.warn_once(
+            f"the {artifact.op} artifact's measured picks are for another arch, grid and count of DRAM banks "
+            f"({', '.join(swept)}) than this chip's ({ours}), so none is used; open the device as the sweep did, or "
+            "sweep again with the --dispatch that your program uses"
+        )
 
 
 def _measured_reason(m: dict[str, Any]) -> str:

@@ -13,7 +13,7 @@ from mmtune.ops import Chip, Config, Op
 from mmtune.ops.base import ABOUT_VALUES, to_json
 from mmtune.ops.chip import stand_in
 from mmtune.runtime import capture, ranker, selector, settings
-from mmtune.runtime.artifact import Artifact
+from mmtune.runtime.artifact import Artifact, hardware_of
 from mmtune.runtime.bench import Bench
 from mmtune.runtime.decision import Decision
 from mmtune.runtime.search import Search, winner
@@ -26,7 +26,8 @@ _device_lock = threading.RLock()
 def decide(op: Op[Any], problem: Any, chip: Chip, device: Any, may_time: bool = True) -> Decision:
     """The selector's decision, with a cached winner if there is one. In tune mode a missing one is found first."""
     path = entry_path(op, problem, chip)
-    entries = (_read(entry_path(op, each, chip), op, problem, chip) for each in op.same_goal(problem))
+    paths = [find(op, each, chip) for each in op.same_goal(problem) for find in (entry_path, _board_entry_path)]
+    entries = (_read(each, op, problem, chip) for each in paths)
     entry = next((each for each in entries if each and _is_accurate(op, problem, chip, each["config"])), None)
     if entry is None and may_time and settings.mode() == "tune" and (op.on_host or not capture.is_active(device)):
         try:
@@ -54,7 +55,18 @@ def _is_accurate(op: Op[Any], problem: Any, chip: Chip, config: Config) -> bool:
 
 
 def entry_path(op: Op[Any], problem: Any, chip: Chip) -> Path:
-    folder = f"{op.name}-{chip.board}-{digest(chip.key, op.fingerprint())}"
+    """Return where a winner is kept. Boards with the same hardware share their one-chip winners."""
+    if not op.is_on_one_chip(problem, chip):
+        return _board_entry_path(op, problem, chip)
+    return _path_in(f"{op.name}-{chip.arch}-{digest(hardware_of(chip.key), op.fingerprint())}", problem)
+
+
+def _board_entry_path(op: Op[Any], problem: Any, chip: Chip) -> Path:
+    """Return where a mesh's winner is kept, and where caches from before boards shared theirs keep every winner."""
+    return _path_in(f"{op.name}-{chip.board}-{digest(chip.key, op.fingerprint())}", problem)
+
+
+def _path_in(folder: str, problem: Any) -> Path:
     return cache_folder() / "tuned" / folder / f"{digest(to_json(problem))}.json"
 
 

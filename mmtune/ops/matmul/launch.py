@@ -7,7 +7,7 @@ from typing import Any
 from mmtune.ops.base import Config
 from mmtune.ops.chip import Chip, ttnn_is_at_least
 from mmtune.ops.matmul.config import COMPUTE, GRID, MOVES, as_computed
-from mmtune.ops.matmul.problem import Problem
+from mmtune.ops.matmul.problem import THROTTLE_LEVELS, Problem
 from mmtune.ops.tensors import DRAM, Memory, is_block_float, memory_named, repeated
 
 _CONFIG_CLASSES = {
@@ -112,6 +112,21 @@ def _moves(p: Problem, chip: Chip, config: Config) -> dict[str, list[Call]]:
     return steps
 
 
+def compute_config(p: Problem) -> Call:
+    """Describe the problem's compute config."""
+    fields: dict[str, Any] = {
+        "math_fidelity": Name(f"MathFidelity.{p.fidelity}"),
+        "math_approx_mode": p.math_approx,
+        "fp32_dest_acc_en": p.fp32_dest_acc,
+        "packer_l1_acc": p.packer_l1_acc,
+    }
+    if p.dst_full_sync:
+        fields["dst_full_sync_en"] = True
+    if p.throttle_level:
+        fields["throttle_level"] = Name(f"ThrottleLevel.{THROTTLE_LEVELS[p.throttle_level]}")
+    return Call("WormholeComputeKernelConfig", (), fields)
+
+
 def _keywords(p: Problem, chip: Chip, config: Config) -> dict[str, Any]:
     p = as_computed(p, config)
     family = config["family"]
@@ -136,15 +151,9 @@ def _keywords(p: Problem, chip: Chip, config: Config) -> dict[str, Any]:
             keywords["program_config"] = Call(_CONFIG_CLASSES[family], (), fields)
         # These kernels derive the shards from the config, and the rules have checked that they are the ones asked for.
         out = Memory("L1", "WIDTH_SHARDED") if family == "dram_sharded" else Memory(out.buffer, out.layout)
-    compute = {
-        "math_fidelity": Name(f"MathFidelity.{p.fidelity}"),
-        "math_approx_mode": p.math_approx,
-        "fp32_dest_acc_en": p.fp32_dest_acc,
-        "packer_l1_acc": p.packer_l1_acc,
-    } | ({"dst_full_sync_en": True} if p.dst_full_sync else {})
     return {name: value for name, value in keywords.items() if value} | {
         # Always passed: with a program config and none of these, ttnn drops to LoFi.
-        "compute_kernel_config": Call("WormholeComputeKernelConfig", (), compute),
+        "compute_kernel_config": compute_config(p),
         "dtype": Name(p.out_dtype.lower()),
         "memory_config": out,
     }

@@ -11,6 +11,7 @@ from mmtune.ops.tensors import DRAM, TILE_BYTES, Memory, check_sizes, dtype_name
 
 FIDELITIES = ("LoFi", "HiFi2", "HiFi3", "HiFi4")
 ACTIVATIONS = ("relu", "relu6", "gelu", "gelu_approx", "silu", "sigmoid", "tanh")
+THROTTLE_LEVELS = ("NO_THROTTLE", "LEVEL_1", "LEVEL_2", "LEVEL_3", "LEVEL_4", "LEVEL_5")
 MAX_TENSOR_BYTES = 2**36
 DEST_TILES = 8
 DEST_TILES_FP32 = 4
@@ -56,6 +57,8 @@ class Problem:
     """The caller gave no compute config. The fields above hold the plain call's, and a candidate may change them."""
     max_error: float | None = None
     """The relative L2 error that is allowed. Without it, the plain call's error sets the budget."""
+    throttle_level: int = 0
+    """From 1 to 5, the compute config slows the matrix unit, which is the way round power-related hangs."""
 
     def __post_init__(self) -> None:
         check_sizes(M=self.M, K=self.K, N=self.N, batch_a=self.batch_a, batch_b=self.batch_b)
@@ -63,7 +66,8 @@ class Problem:
         b_dtype, out_dtype = dtype_named(self.b_dtype or a_dtype), dtype_named(self.out_dtype or a_dtype)
         fp32_out = out_dtype == "FLOAT32"
         states_accumulation = self.fp32_dest_acc is not None or self.packer_l1_acc is not None
-        states_precision = self.fidelity or states_accumulation or self.dst_full_sync or self.math_approx
+        states_a_mode = self.dst_full_sync or self.math_approx or self.throttle_level
+        states_precision = self.fidelity or states_accumulation or states_a_mode
         vars(self).update(
             open_precision=self.open_precision or not states_precision,
             max_error=checked_max_error(self.max_error),
@@ -83,6 +87,8 @@ class Problem:
             raise InputError(
                 f"batch_a is {self.batch_a} and batch_b is {self.batch_b}; make them equal, or one of them 1"
             )
+        if type(self.throttle_level) is not int or not 0 <= self.throttle_level < len(THROTTLE_LEVELS):
+            raise InputError(f"throttle_level is {self.throttle_level!r}; give a whole number from 0 to 5")
         if self.core_grid and not re.fullmatch(r"[1-9]\d*x[1-9]\d*", self.core_grid):
             raise InputError(f"core_grid is {self.core_grid!r}; write columns by rows, like 8x4")
         largest = max(
@@ -98,6 +104,8 @@ class Problem:
         words = [f"[{a}{self.M}x{self.K}] x [{b}{self.K}x{self.N}]", f"{self.a_dtype}*{self.b_dtype}", self.fidelity]
         words += [f"{name}={value}" for name in ("a_mem", "b_mem", "out_mem") if (value := getattr(self, name)) != DRAM]
         words += [name for name in ("transpose_a", "transpose_b", "bias") if getattr(self, name)]
+        if self.throttle_level:
+            words.append(f"throttle_level={self.throttle_level}")
         if self.max_error:
             words.append(f"max_error={self.max_error:g}")
         return " ".join([*words, self.activation]).strip()
