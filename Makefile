@@ -79,7 +79,7 @@ error-data: $(READY)
 error-model: $(READY)
 	$(BIN)/python scripts/fit_error.py sweeps/accuracy
 
-SPECS ?= $(addprefix sweeps/,llm-decode.toml llm-prefill.toml attention.toml diffusion.toml vision.toml)
+# With no SPECS, the command takes the shipped ones.
 retrain: $(READY)
 	$(MMTUNE) retrain $(SPECS) --work build/retrain --audit-spec sweeps/random.toml \
 		$(if $(BOARD),--board $(BOARD)) $(if $(ARTIFACT),--artifact $(ARTIFACT))

@@ -3,9 +3,13 @@
 from pathlib import Path
 
 PACKAGE = Path(__file__).parent
-IN_CHECKOUT = not (PACKAGE / "artifacts").is_dir()
-"""A wheel holds the shipped files inside the package. A checkout holds them beside it."""
-_ROOT = PACKAGE.parent if IN_CHECKOUT else PACKAGE
+# A wheel holds the shipped files inside the package. A checkout holds them beside it.
+_ROOT = PACKAGE if (PACKAGE / "artifacts").is_dir() else PACKAGE.parent
+
+
+def is_installed(path: Path) -> bool:
+    """Tell whether a file is part of the installed package, and so is pip's to change."""
+    return path.resolve().is_relative_to(PACKAGE.resolve())
 
 
 def artifact_path(op: str, arch: str) -> Path:

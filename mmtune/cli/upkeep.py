@@ -1,5 +1,7 @@
 """doctor and retrain: what a new ttnn has made stale, and how to refresh it."""
 
+import shlex
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -7,121 +9,213 @@ from typing import Annotated, Any
 
 import typer
 
-from mmtune import __version__, ops
+from mmtune import __version__, ops, shipped
 from mmtune.cli.common import ArtifactFile, AsJson, print_json, progress
-from mmtune.cli.sweep import AnyBoard, Card, Reset, Timeout, Timer
+from mmtune.cli.sweep import AnyBoard, Card, Dispatch, Reset, Timeout, Timer
 from mmtune.errors import InputError
+from mmtune.ops import Op, build
 from mmtune.ops.chip import BOARDS, board_named, require_ttnn, stand_in, ttnn_version
 from mmtune.runtime import settings
-from mmtune.runtime.artifact import Artifact
+from mmtune.runtime.artifact import MODEL_FILE, Artifact
+
+MATMUL = "matmul"
+RETRAIN_SPECS = ("llm-decode", "llm-prefill", "attention", "diffusion", "vision")
+"""The shipped specs that `retrain` sweeps when it is given none."""
+AUDIT_SPEC = "random"
 
 
 def doctor(board: AnyBoard = None, artifact: ArtifactFile = None, as_json: AsJson = False) -> None:
-    """Show the board, the ttnn build, the usable timers, and whether an artifact is stale."""
-    from mmtune.runtime.timers import has_profiler
+    """Show the board, the ttnn build, its compiler, the usable timers, and whether an artifact is stale."""
     from mmtune.sweep.supervisor import detected_board, has_card
 
-    op, on_card = ops.get("matmul"), bool(ttnn_version()) and has_card() and not stand_in()
-    board = board or (detected_board() if on_card else None)
-    timers = (
-        ["replay"]
-        + ["model"] * bool(ttnn_version())
-        + ["trace"] * on_card
-        + ["profiler"] * (on_card and has_profiler())
-    )
+    on_card = bool(ttnn_version()) and has_card() and not stand_in()
+    if on_card:
+        board = board or detected_board()
     findings = {
         "mmtune": __version__,
-        "ttnn": op.fingerprint() or "not installed; the `ttnn` extra adds it, on Python 3.10 or 3.12",
-        "board": board if on_card else f"no card; ttnn runs on a {stand_in()}" if stand_in() else "no card",
-        "timers": ", ".join(timers),
+        "ttnn": ops.get(MATMUL).fingerprint() or "not installed; the `ttnn` extra adds it, on Python 3.10 or 3.12",
+        "sfpi": _sfpi(),
+        "board": board if on_card else _no_card(),
+        "timers": ", ".join(_timers(on_card)),
     }
-    named = [settings.artifact_at(path) for path in ([artifact] if artifact else settings.named_paths())]
-    changes = {}
-    for name in dict.fromkeys([*([] if artifact else [op.name]), *(each.op for each in named)]):
-        arches = {arch for each in named if each.op == name for arch in each.constants}
-        if board and not ops.get(name).on_host:
-            arches = {board_named(board).arch}
-        for arch in sorted(arches or {chip.arch for chip in BOARDS.values()}):
-            found, key = settings.artifact_for(name, arch, artifact), f"{f'{name} ' * (name != op.name)}{arch} artifact"
-            changes[key] = _changes(found, ops.get(name).fingerprint()) if found else "there is none"
-            example = board or next((each for each, chip in BOARDS.items() if chip.arch == arch), arch)
-            own = " ARTIFACT=FILE SPECS=FILE" * any(found is each for each in named)
-            stale = f"STALE: {changes[key]}; run `make retrain BOARD={example}{own}`"
-            findings[key] = stale if changes[key] else _described(found)
+
+    paths = [artifact] if artifact else settings.named_paths()
+    named = {path: settings.artifact_at(path) for path in paths}
+    op_names = [each.op for each in named.values()]
+    if not artifact:
+        op_names.insert(0, MATMUL)
+    is_stale = False
+    for op in map(ops.get, dict.fromkeys(op_names)):
+        for arch in _arches(op, board, list(named.values())):
+            key = f"{arch} artifact" if op.name == MATMUL else f"{op.name} {arch} artifact"
+            found = settings.artifact_for(op.name, arch, artifact)
+            changes = _changes(found, op.fingerprint()) if found else "there is none"
+            if found and not changes:
+                findings[key] = _described(found)
+                continue
+            is_stale = True
+            own_path = next((path for path, each in named.items() if each is found), None)
+            findings[key] = f"STALE: {changes}; run `{_retrain_command(arch, board, own_path)}`"
+
     if as_json:
-        print_json(findings | {"stale": any(changes.values())})
+        print_json(findings | {"stale": is_stale})
     else:
         print(*(f"{name:21} {text}" for name, text in findings.items()), sep="\n")
 
 
+def _sfpi() -> str:
+    """Say where ttnn's kernel compiler is, or where to put it."""
+    package = build.ttnn_package()
+    if package is None or stand_in() == "mock board":
+        return "not needed"
+    root = build.runtime_root(package)
+    if found := build.find_sfpi(root):
+        return str(found)
+    version = build.needed_sfpi_version(root)
+    release = f"SFPI {version}" if version else "SFPI"
+    local, system = build.sfpi_folders(root)
+    return f"MISSING, so no kernel can be compiled for a card; install {release} in {system} or {local}"
+
+
+def _no_card() -> str:
+    return f"no card; ttnn runs on a {stand_in()}" if stand_in() else "no card"
+
+
+def _timers(on_card: bool) -> list[str]:
+    from mmtune.runtime.timers import has_profiler
+
+    timers = ["replay"]
+    if ttnn_version():
+        timers.append("model")
+    if on_card:
+        timers.append("trace")
+    if on_card and has_profiler():
+        timers.append("profiler")
+    return timers
+
+
+def _arches(op: Op[Any], board: str | None, named: Sequence[Artifact]) -> list[str]:
+    """List the chips to report on: the board's, else those of the user's own artifacts, else all."""
+    if board and not op.on_host:
+        return [board_named(board).arch]
+    arches = {arch for each in named if each.op == op.name for arch in each.constants}
+    return sorted(arches or {chip.arch for chip in BOARDS.values()})
+
+
+def _retrain_command(arch: str, board: str | None, own_path: Path | None) -> str:
+    example = board or next((name for name, chip in BOARDS.items() if chip.arch == arch), arch)
+    options = f"--board {example} --work retrain"
+    if own_path:
+        return f"mmtune retrain SPEC {options} --artifact {shlex.quote(str(own_path))}"
+    return f"mmtune retrain {options}"
+
+
 def _changes(artifact: Artifact, installed: str) -> str:
+    """Say how the installed build differs from the artifact's. It is empty if it doesn't."""
     if not installed or artifact.fingerprint in ("", installed):
         return ""
-    (old, old_kernels), (new, new_kernels) = (text.rpartition("+")[::2] for text in (artifact.fingerprint, installed))
-    version = f"ttnn went from {old} to {new}" if old != new else f"ttnn is still {new}"
-    kernels = f"its {artifact.op} kernels {'have changed' if old_kernels != new_kernels else 'are the same'}"
-    return f"{version} and {kernels}, so {len(artifact.winners)} measured picks now count as predictions"
+    old_version, _, old_hash = artifact.fingerprint.rpartition("+")
+    new_version, _, new_hash = installed.rpartition("+")
+    version = f"ttnn went from {old_version} to {new_version}"
+    if old_version == new_version:
+        version = f"ttnn is still {new_version}"
+    sources = f"its {artifact.op} kernels are the same"
+    if old_hash != new_hash:
+        sources = f"its {artifact.op} sources have changed"
+    return f"{version} and {sources}, so {len(artifact.winners)} measured picks now count as predictions"
 
 
-def _described(artifact: Any) -> str:
+def _described(artifact: Artifact) -> str:
     rows = artifact.provenance.get("measured_rows", 0)
-    build = artifact.fingerprint or "any build"
-    return f"made for {build} from {rows:,} measured rows; {len(artifact.winners)} measured picks"
+    made_for = artifact.fingerprint or "any build"
+    return f"made for {made_for} from {rows:,} measured rows; {len(artifact.winners)} measured picks"
 
 
 def retrain(
-    specs: Annotated[list[Path], typer.Argument(help="The problems to sweep.")],
     work: Annotated[Path, typer.Option(help="The folder for sweeps and the model. Keep it between runs.")],
+    specs: Annotated[list[Path] | None, typer.Argument(help="The problems to sweep. Default: shipped specs.")] = None,
     board: AnyBoard = None,
     artifact: Annotated[Path | None, typer.Option(help="The artifact to refresh. Default: the one that ships.")] = None,
     audit_spec: Annotated[Path | None, typer.Option(help="Problems for the rule check. Default: the specs'.")] = None,
     audit_limit: Annotated[int, typer.Option(min=1, help="About how many of them.")] = 300,
     timer: Timer = None,
     card: Card = None,
+    dispatch: Dispatch = None,
     reset_command: Reset = None,
     timeout: Timeout = 120,
 ) -> None:
-    """After a ttnn bump: check the rules, sweep, train from the artifact, and replace it if the new one is no worse."""
+    """After a ttnn bump: check the rules, sweep, train from the artifact, and keep the new one if it is no worse."""
     from mmtune import store
     from mmtune.learn import model, refresh
-    from mmtune.sweep import audit, run, runners, spec
+    from mmtune.sweep import run, runners, spec
     from mmtune.sweep.supervisor import has_card
 
+    if not specs:
+        specs = [shipped.specs()[name] for name in RETRAIN_SPECS]
+        audit_spec = audit_spec or shipped.specs()[AUDIT_SPEC]
     loaded = [spec.load(path) for path in specs]
-    op, problems = loaded[0].op, [problem for each in loaded for problem in each.problems]
+    op = loaded[0].op
+    problems = [problem for each in loaded for problem in each.problems]
     if any(each.op is not op for each in loaded):
         raise InputError("the specs are for different ops; retrain one op at a time")
     if not op.on_host:
         require_ttnn()
-    target = runners.target(op, board, timer, card, reset_command, timeout)
+    target = runners.target(op, board, timer, card, reset_command, timeout, dispatch)
     arch = board_named(target.board).arch
-    path = artifact or settings.shipped_path(op.name, arch)
-    current = settings.artifact_for(op.name, arch, path)
+
+    source = artifact or shipped.artifact_path(op.name, arch)
+    destination = _destination(source, work)
+    if destination.exists():  # an earlier run's result is the one to beat
+        source = destination
+    current = settings.artifact_for(op.name, arch, source)
     assert current is not None
-    print(f"{path}: {_changes(current, op.fingerprint()) or 'made for the installed build'}")
+    print(f"{source}: {_changes(current, op.fingerprint()) or 'made for the installed build'}")
 
     drifted = False
     if not op.on_host:
         pool = spec.load(audit_spec).problems if audit_spec else problems
-        pool = pool[:: max(1, len(pool) // audit_limit)]
-        unstamped = replace(current, fingerprint="")  # its staleness has just been reported
-        result = audit.audit(op, target.board, progress(pool, "problems audited", len(pool)), 0, unstamped)
-        print(*result.lines(), sep="\n")
-        drifted = bool(result.refused)
+        stride = max(1, len(pool) // audit_limit)
+        drifted = _rules_drifted(op, target.board, pool[::stride], current)
         if not has_card():
             print("There is no card, so only the rules were checked. The constants, the trees and the measured picks")
             print("need timings from this build, so the artifact is left as it is. Run this again on a card.")
             raise typer.Exit(drifted)
 
-    with closing(runners.make(op, target, path)) as runner:
+    with closing(runners.make(op, target, source)) as runner:
         for problem in progress(problems, "problems swept", len(problems)):
             run.sweep_into(work / "data", runner, problem, run.Effort())
     comparison = refresh.refreshed(op, store.read([work / "data"], op.name), current, work / "model")
     print(*comparison.lines(), sep="\n")
-    if comparison.no_worse:
-        current.save(work / "previous.mmtune")
-        model.exported(work / "model", arch if len(current.constants) == 1 else None).save(path)
-    print(
-        f"{path} is replaced; the old one is {work / 'previous.mmtune'}" if comparison.no_worse else f"{path} is kept"
-    )
-    raise typer.Exit(drifted or not comparison.no_worse)
+    if not comparison.no_worse:
+        print(f"{source} is kept")
+        raise typer.Exit(1)
+
+    previous = work / "previous.mmtune"
+    current.save(previous)
+    model.exported(work / "model", arch if len(current.constants) == 1 else None).save(destination)
+    if destination == source:
+        print(f"{destination} is replaced; the old one is {previous}")
+    else:
+        print(f"the new artifact is {destination}; the installed one is left as it is")
+    if destination.parent == work:
+        print(f"to use it: export MMTUNE_ARTIFACT={shlex.quote(str(destination.absolute()))}")
+    raise typer.Exit(drifted)
+
+
+def _destination(source: Path, work: Path) -> Path:
+    """Return where an artifact's successor goes: in its place, unless that is in the installed package."""
+    if source.is_dir():
+        source = source / MODEL_FILE
+    if shipped.is_installed(source):
+        return work / source.name
+    return source
+
+
+def _rules_drifted(op: Op[Any], board: str, problems: Sequence[Any], artifact: Artifact) -> bool:
+    """Audit the rules on a mock board, print the findings, and tell whether ttnn refused what they allow."""
+    from mmtune.sweep import audit
+
+    unstamped = replace(artifact, fingerprint="")  # its staleness has just been reported
+    result = audit.audit(op, board, progress(problems, "problems audited", len(problems)), 0, unstamped)
+    print(*result.lines(), sep="\n")
+    return bool(result.refused)

@@ -2,9 +2,10 @@
 
 import os
 import warnings
-from functools import cache, lru_cache
+from functools import lru_cache
 from pathlib import Path
 
+from mmtune import shipped
 from mmtune.errors import FallbackError, FallbackWarning, InputError, unknown
 from mmtune.runtime.artifact import MODEL_FILE, Artifact, load
 
@@ -37,16 +38,6 @@ def fallback(cause: str) -> None:
     warn_once(f"falling back: {cause}", FallbackWarning)
 
 
-@cache
-def _shipped_folder() -> Path:
-    package = Path(__file__).parents[1]
-    return package / "artifacts" if (package / "artifacts").is_dir() else package.parent / "artifacts"
-
-
-def shipped_path(op: str, arch: str) -> Path:
-    return _shipped_folder() / f"{op}-{arch}.mmtune"
-
-
 @lru_cache(maxsize=32)
 def _loaded(path: Path, stamp: object) -> Artifact:
     return load(path)
@@ -77,5 +68,5 @@ def artifact_for(op: str, arch: str, path: Path | None = None) -> Artifact | Non
         found = next((artifact for artifact in named if arch in artifact.constants), named[0])
         found.require(arch)
         return found
-    shipped = shipped_path(op, arch)
-    return artifact_at(shipped) if shipped.exists() else None
+    shipped_path = shipped.artifact_path(op, arch)
+    return artifact_at(shipped_path) if shipped_path.exists() else None
