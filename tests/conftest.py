@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import mmtune
-from mmtune.ops.chip import stand_in
+from mmtune.ops.chip import board_named, stand_in
 from mmtune.ops.device import open_board
 
 ROOT = Path(__file__).parents[1]
@@ -41,7 +41,7 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(scope="session")
 def board(request):
-    return request.config.getoption("--board")
+    return board_named(request.config.getoption("--board")).board
 
 
 @pytest.fixture(scope="session")

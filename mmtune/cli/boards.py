@@ -12,9 +12,15 @@ from mmtune.cli.common import Board, say
 from mmtune.errors import InputError
 
 
-def mock(command: Annotated[list[str], typer.Argument(help="The program and its arguments.")], board: Board) -> None:
+def mock(
+    command: Annotated[list[str], typer.Argument(help="The program and its arguments.")],
+    board: Board,
+    dispatch: Annotated[
+        str | None, typer.Option(help="eth or worker, if the program does not use ttnn's default dispatch cores.")
+    ] = None,
+) -> None:
     """Run any ttnn program on a mock board. Values read back are zeros."""
-    environment = dict(os.environ) | mock_boards.environment(board)
+    environment = dict(os.environ) | mock_boards.environment(board, dispatch)
     try:
         child = subprocess.Popen(command, env=environment)
     except OSError as error:

@@ -15,8 +15,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from mmtune.ops.chip import BOARDS
+
 T = TypeVar("T")
-BOARD_NAMES = "n150, n300, t3k, galaxy, p100, p150 or p300."
+BOARD_NAMES = f"One of {', '.join(BOARDS)}."
 Board = Annotated[str, typer.Option(help=BOARD_NAMES)]
 Data = Annotated[list[Path], typer.Argument(help="Folders that `sweep` or `import` wrote.")]
 ArtifactFile = Annotated[Path | None, typer.Option("--artifact", help="Use this artifact, not the one that ships.")]

@@ -16,7 +16,7 @@ from mmtune.files import cache_folder
 from mmtune.mock.clusters import WIRINGS, descriptor
 from mmtune.mock.toolchain import make_runtime_root
 from mmtune.ops.chip import board_named, require_ttnn, stand_in
-from mmtune.ops.device import open_board
+from mmtune.ops.device import check_dispatch, open_board
 
 __all__ = ["environment", "open"]
 
@@ -24,12 +24,17 @@ NOTICE = "mmtune: mock {}: ttnn checks every call, but nothing runs and values r
 _QUIET = {"TT_LOGGER_LEVEL": "off", "LOGURU_LEVEL": "ERROR", "TT_METAL_INSPECTOR": "0"}
 _QUIET["OMPI_MCA_btl"] = "self"  # otherwise ttnn's MPI listens on every network interface
 _board_of_process: str | None = None
+_dispatch_of_process: str | None = None
 
 
-def environment(board: str) -> dict[str, str]:
-    """The variables that put a new process on a mock board. What they point to lasts until this process exits."""
+def environment(board: str, dispatch: str | None = None) -> dict[str, str]:
+    """The variables that put a new process on a mock board. What they point to lasts until this process exits.
+
+    `dispatch` is how that process will open the board, which decides the grid of an n300 or a t3k.
+    """
     if (board := board_named(board).board) not in WIRINGS:
         raise unknown("mock board", board, WIRINGS)
+    check_dispatch(board, dispatch)
     require_ttnn()
     if stand_in() == "simulator":
         raise InputError("a mock board can't share a process with the simulator; unset TT_METAL_SIMULATOR")
@@ -37,12 +42,13 @@ def environment(board: str) -> dict[str, str]:
     assert spec is not None and spec.origin is not None
     root = _scratch_folder()
     make_runtime_root(root, Path(spec.origin).parent)
-    (root / "cluster.yaml").write_text(descriptor(board))
+    (root / "cluster.yaml").write_text(descriptor(board, dispatch))
     return {name: os.environ.get(name, value) for name, value in _QUIET.items()} | {
         "TT_METAL_MOCK_CLUSTER_DESC_PATH": str(root / "cluster.yaml"),
         "TT_METAL_RUNTIME_ROOT": str(root),
         "TT_METAL_CACHE": str(root / "kernels"),  # its own, because a null kernel must never reach a card
         "TT_METAL_LOGS_PATH": str(root / "logs"),
+        "TT_VISIBLE_DEVICES": "",  # ttnn would apply a choice of real cards to the mock's chips; empty means all
     }
 
 
@@ -68,20 +74,28 @@ def _holds_a_card() -> bool:
 
 
 @contextmanager
-def open(board: str, shape: tuple[int, int] | None = None, *, fabric: str | None = "line") -> Iterator[Any]:
+def open(
+    board: str, shape: tuple[int, int] | None = None, *, fabric: str | None = "line", dispatch: str | None = None
+) -> Iterator[Any]:
     """A mock device, or a mesh of the board's chips. `shape` and `fabric` ("line", "ring" or None) are for meshes.
+
+    `dispatch` is "eth", "worker", or None for ttnn's default.
 
     ttnn fixes its cluster at first use, so a process gets one board, and must not have used ttnn on another.
     """
-    global _board_of_process
+    global _board_of_process, _dispatch_of_process
     board = board_named(board).board
+    check_dispatch(board, dispatch)
     if _board_of_process not in (None, board):
         raise InputError(f"this process already has a mock {_board_of_process}; open {board} in a new process")
+    if _board_of_process is not None and dispatch != _dispatch_of_process:
+        raise InputError(f"this process already has a mock {board} with another dispatch; open it in a new process")
     if _holds_a_card():
         raise InputError("this process has already opened a card; open the mock board in a new process")
     if _board_of_process is None:
-        os.environ.update(environment(board))
+        os.environ.update(environment(board, dispatch))
         print(NOTICE.format(board), file=sys.stderr)
         _board_of_process = board
-    with open_board(board, shape, fabric) as device:
+        _dispatch_of_process = dispatch
+    with open_board(board, shape, fabric, dispatch) as device:
         yield device

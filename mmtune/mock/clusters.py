@@ -38,6 +38,19 @@ _T3K_LINKS = (
     *((0, 6, 2, 6), (1, 0, 3, 0), (0, 14, 1, 14), (2, 14, 3, 14), (4, 6, 5, 6), (6, 6, 7, 6)),
 )
 _T3K_COORDINATES = ((1, 0), (1, 1), (2, 0), (2, 1), (0, 0), (0, 1), (3, 0), (3, 1))
+_P150_X4_LINKS = ((0, 4, 2, 4), (1, 4, 3, 4), (0, 8, 3, 8), (1, 8, 2, 8))
+_P150_X8_LINKS = (  # the edges of a cube
+    *((chip, 4, chip + 1, 4) for chip in (0, 2, 4, 6)),
+    *((chip, 6, chip + 2, 6) for chip in (0, 1, 4, 5)),
+    *((chip, 8, chip + 4, 8) for chip in (0, 1, 2, 3)),
+)
+_ONE_HARVESTED_ROW = 0b1
+
+
+def _p150_host(cards: int, links: tuple[Link, ...], channels: int) -> Wiring:
+    return Wiring("p150", 0x40 << 36, tuple((chip,) for chip in range(cards)), 0b11000000, links, channels)
+
+
 WIRINGS = {
     "n150": Wiring("n150", 0x100018 << 32 << 4, ((0,),), 0b1, coordinates=((0, 0),)),
     "n300": Wiring("n300", 0x100014 << 32 << 4, ((0, 1),), 0b11, ((0, 8, 1, 0),), coordinates=((0, 0), (1, 0))),
@@ -45,15 +58,22 @@ WIRINGS = {
     "galaxy": Wiring("ubb", 0x100035 << 32 << 4, (tuple(range(32)),), 0, _galaxy_links(), 4),
     "p100": Wiring("p100", 0x43 << 36, ((0,),), 0b11000000),
     "p150": Wiring("p150", 0x40 << 36, ((0,),), 0b11000000),
+    "p150_x2": _p150_host(2, ((0, 4, 1, 4),), channels=4),
+    "p150_x4": _p150_host(4, _P150_X4_LINKS, channels=4),
+    "p150_x8": _p150_host(8, _P150_X8_LINKS, channels=2),
     "p300": Wiring("p300", 0x45 << 36, ((0, 1),), 0b11000000, ((0, 2, 1, 8),)),
 }
 
 
-def descriptor(board: str) -> str:
-    """The board as YAML, of which JSON is a subset."""
+def descriptor(board: str, dispatch: str | None = None) -> str:
+    """Return the board as YAML, of which JSON is a subset, for a process that will open it with `dispatch`."""
     wiring, arch = WIRINGS[board], BOARDS[board].arch
     chips = sorted(chip for card in wiring.cards for chip in card)
     harvesting: dict[str, Any] = {"noc_translation": True, "harvest_mask": wiring.harvest_mask}
+    if wiring.card_type == "n300" and dispatch != "worker":
+        # ttnn checks a mock's programs against the grid of worker dispatch, however the device was opened. With one
+        # more row of cores, that is the 8x8 which a real n300 has under ethernet dispatch.
+        harvesting["harvest_mask"] = _ONE_HARVESTED_ROW
     if arch == BLACKHOLE:
         lacks = {"dram": 0b1000, "eth": 0x3FFF} if board == "p100" else {"dram": 0, "eth": 0x120}
         harvesting |= {f"{part}_harvesting_mask": mask for part, mask in (lacks | {"pcie": 0b10}).items()}

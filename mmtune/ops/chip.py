@@ -13,6 +13,7 @@ from mmtune.errors import InputError, unknown
 WORMHOLE, BLACKHOLE = "wormhole_b0", "blackhole"
 CLOCK_GHZ = {WORMHOLE: 1.0, BLACKHOLE: 1.35}
 DRAM_PEAK_GBPS = {WORMHOLE: 288.0, BLACKHOLE: 512.0}
+_UNTAGGED_VERSION = (0, 1)
 
 
 @dataclass(frozen=True)
@@ -39,23 +40,61 @@ BOARDS = {
     chip.board: chip
     for chip in (
         Chip("n150", WORMHOLE, 8, 8, 12, 1_393_312),
-        Chip("n300", WORMHOLE, 8, 7, 12, 1_393_312),
-        Chip("t3k", WORMHOLE, 8, 7, 12, 1_393_312),
+        Chip("n300", WORMHOLE, 8, 8, 12, 1_393_312),
+        Chip("n300_2x2", WORMHOLE, 8, 8, 12, 1_393_312),
+        Chip("t3k", WORMHOLE, 8, 8, 12, 1_393_312),
         Chip("galaxy", WORMHOLE, 8, 9, 12, 1_393_312),
         Chip("p100", BLACKHOLE, 11, 10, 7, 1_461_120),
         Chip("p150", BLACKHOLE, 11, 10, 8, 1_461_120),
+        Chip("p150_x2", BLACKHOLE, 11, 10, 8, 1_461_120),
+        Chip("p150_x4", BLACKHOLE, 11, 10, 8, 1_461_120),
+        Chip("p150_x8", BLACKHOLE, 11, 10, 8, 1_461_120),
         Chip("p300", BLACKHOLE, 11, 10, 8, 1_461_120),
+        Chip("p300_x2", BLACKHOLE, 11, 10, 8, 1_461_120),
+        Chip("blackhole_galaxy", BLACKHOLE, 12, 10, 8, 1_461_120),
     )
 }
+"""One chip of each board as ttnn opens it by default, for when no device is open. Names are ttnn's cluster types."""
 CPU = Chip("cpu", "cpu", 1, 1, 0, 0)
 """For ops that run on the host."""
-MESH_SHAPES = {"n300": (1, 2), "t3k": (1, 8), "galaxy": (8, 4), "p300": (1, 2)}
+MESH_SHAPES = {
+    "n300": (1, 2),
+    "n300_2x2": (2, 2),
+    "t3k": (1, 8),
+    "galaxy": (8, 4),
+    "p150_x2": (1, 2),
+    "p150_x4": (2, 2),
+    "p150_x8": (2, 4),
+    "p300": (1, 2),
+    "p300_x2": (2, 2),
+    "blackhole_galaxy": (8, 4),
+}
+"""The usual mesh of each board that has several chips."""
+PCIE_DEVICES: dict[str, int] = dict.fromkeys(BOARDS, 1) | {"p300": 2, "p300_x2": 2}
+"""The PCIe devices on one card of each board. ttnn opens a card only if all of them are visible."""
+WHOLE_HOST_BOARDS = frozenset(
+    {"n300_2x2", "t3k", "galaxy", "p150_x2", "p150_x4", "p150_x8", "p300_x2", "blackhole_galaxy"}
+)
+"""The boards that are all the cards of a host, wired together."""
+
+_OTHER_NAMES = {
+    "t3000": "t3k",
+    "loudbox": "t3k",
+    "tg": "galaxy",
+    "p150x2": "p150_x2",
+    "p150x4": "p150_x4",
+    "p150x8": "p150_x8",
+    "p300x2": "p300_x2",
+    "bh_galaxy": "blackhole_galaxy",
+    "simulator_wormhole_b0": "n150",
+    "simulator_blackhole": "p150",
+}
 
 
 def board_named(name: str) -> Chip:
-    """A board by the name on its box: n150, N300s, p150a."""
-    text = name.strip().lower()
-    text = {"t3000": "t3k", "loudbox": "t3k"}.get(text, text)
+    """Return a board by the name on its box (n150, N300s, p150a) or by ttnn's name for it (P150_X8)."""
+    text = name.strip().lower().replace("-", "_")
+    text = _OTHER_NAMES.get(text, text)
     if text == CPU.board:
         return CPU
     if text not in BOARDS and text[:-1] in BOARDS and text[-1] in "abcds":
@@ -63,6 +102,15 @@ def board_named(name: str) -> Chip:
     if text not in BOARDS:
         raise unknown("board", name, BOARDS)
     return BOARDS[text]
+
+
+def board_of_cluster(cluster_type_name: str) -> str:
+    """Return the board for the name of a `ttnn.cluster.ClusterType`. CUSTOM, INVALID and Quasar have none."""
+    name = cluster_type_name.lower()
+    board = _OTHER_NAMES.get(name, name)
+    if board not in BOARDS:
+        raise InputError(f"ttnn calls this cluster {cluster_type_name}, which names no board; give one with --board")
+    return board
 
 
 def arch_named(name: str) -> str:
@@ -88,9 +136,15 @@ def ttnn_version() -> str:
 
 
 def ttnn_is_at_least(*version: int) -> bool:
-    """With no numbered ttnn installed, the newest is assumed."""
-    numbers = tuple(map(int, re.findall(r"\d+", ttnn_version())[:2]))
-    return not any(numbers) or numbers >= version
+    """Tell whether ttnn is this release or a later one. With no numbered ttnn installed, the newest is assumed.
+
+    A source build that can't see tt-metal's tags calls itself 0.0.0 or 0.1.dev, which says nothing of its age.
+    """
+    found = re.match(r"(\d+)\.(\d+)", ttnn_version())
+    if found is None:
+        return True
+    release = (int(found[1]), int(found[2]))
+    return release <= _UNTAGGED_VERSION or release >= version
 
 
 def stand_in() -> str | None:

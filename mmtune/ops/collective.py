@@ -15,8 +15,10 @@ from mmtune.ops.table import Table, ceil_div
 from mmtune.ops.tensors import TILE, TILE_BYTES, check_sizes, dtype_named, make_mesh_tensor
 
 KINDS = ("all_gather", "reduce_scatter", "all_reduce")
-LINKS = {"galaxy": 4, "p300": 2}
-"""Usable ethernet links between neighbours, where a board has more than one."""
+LINKS = {"galaxy": 4, "p150_x2": 4, "p150_x4": 4, "p150_x8": 2, "p300": 2, "p300_x2": 2, "blackhole_galaxy": 2}
+"""Usable ethernet links between neighbours, where a board has more than one. An open mesh is asked instead."""
+_RING_BOARDS = ("n300_2x2", "t3k", "p150_x4", "p150_x8", "p300_x2")
+"""The boards on which a line through all the chips ends next to where it began."""
 LINK_PEAK_GBPS = {WORMHOLE: 12.5, BLACKHOLE: 50.0}
 ALL_REDUCE_HANGS_AT = 32
 """The number of chips along an axis from which `ttnn.all_reduce` is not used (#43749)."""
@@ -82,8 +84,11 @@ def bound(kind: str, dim: int, axis: int, config: Config, compute_kernel_config:
 
 
 def rings(board: str, mesh: tuple[int, ...]) -> tuple[bool, ...]:
-    """The axes whose ends are wired together, on a board that is run with a ring fabric."""
-    return tuple(mesh == (8, 4) if "galaxy" in board else board == "t3k" and size == 8 for size in mesh)
+    """Tell from a board's name which axes have their ends wired together. An open mesh is asked instead."""
+    if "galaxy" in board:  # a torus, so every whole row and column closes
+        is_whole = sorted(mesh) == [4, 8]
+        return tuple(size == 8 or (size == 4 and is_whole) for size in mesh)
+    return tuple(board in _RING_BOARDS and size == math.prod(MESH_SHAPES[board]) for size in mesh)
 
 
 def line_of(chip_board: str, devices: int) -> tuple[int, int]:

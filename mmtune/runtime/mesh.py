@@ -9,7 +9,7 @@ import ttnn
 
 from mmtune import ops
 from mmtune.ops import Config, collective, resources
-from mmtune.ops.chip import chip_of, free_l1_bytes
+from mmtune.ops.chip import chip_of, free_l1_bytes, ttnn_is_at_least
 from mmtune.ops.matmul import launch
 from mmtune.ops.tensors import TILE, is_block_float, repeated
 from mmtune.runtime import local
@@ -24,20 +24,36 @@ def shape_of(device: Any) -> Shape:
 
 
 def mesh_of(device: Any) -> Mesh:
-    chip, shape, fabric = chip_of(device), shape_of(device), ttnn.get_fabric_config().name
+    """Describe an open mesh, with the links and rings that ttnn finds on it."""
+    chip = chip_of(device)
+    shape = shape_of(device)
+    fabric = ttnn.get_fabric_config().name
     if fabric == "DISABLED" or shape == (1, 1):
         return Mesh(chip, shape)
-    # ttnn accepts a ring on any fabric, so this has to be known: a ring fabric, on an axis whose ends are wired.
-    rings = collective.rings(chip.board, shape) if fabric == "FABRIC_1D_RING" else (False, False)
-    if hasattr(ttnn, "get_num_links"):
-        return Mesh(
-            chip,
-            shape,
-            True,
-            rings,
-            tuple(max(1, ttnn.get_num_links(device, axis)) if shape[axis] > 1 else 1 for axis in (0, 1)),
-        )
-    return Mesh(chip, shape, True, rings)
+    rings: tuple[bool, ...] = (False, False)
+    if fabric == "FABRIC_1D_RING":
+        rings = resources.kept(device, ("rings", shape), partial(_rings, device, chip.board))
+    return Mesh(chip, shape, True, rings, (_links(device, 0), _links(device, 1)))
+
+
+def _rings(device: Any, board: str) -> tuple[bool, ...]:
+    """Tell which axes have their ends wired together. A ring on any other may hang."""
+    shape = shape_of(device)
+    # Only from this release on is ttnn's answer known to come from the wiring, and not from the axis's length.
+    if not (ttnn_is_at_least(0, 81) and hasattr(ttnn, "get_usable_topology")):
+        return collective.rings(board, shape)
+    probe = ttnn.allocate_tensor_on_device(ttnn.Shape([TILE, TILE]), ttnn.bfloat16, ttnn.TILE_LAYOUT, device)
+    return tuple(
+        size > 2 and ttnn.get_usable_topology(probe, cluster_axis=axis) == ttnn.Topology.Ring
+        for axis, size in enumerate(shape)
+    )
+
+
+def _links(device: Any, axis: int) -> int:
+    """Count the usable links between neighbours along an axis. One is assumed where ttnn is too old to say."""
+    if shape_of(device)[axis] == 1 or not hasattr(ttnn, "get_num_links"):
+        return 1
+    return max(1, int(ttnn.get_num_links(device, axis)))
 
 
 def label(tensor: Any, mesh: Shape) -> list[Any] | None:

@@ -25,7 +25,7 @@ _DIMS = {
 
 def mesh_named(text: str) -> tuple[int, int]:
     rows, _, columns = text.lower().partition("x")
-    if not (rows.isdigit() and columns.isdigit() and int(rows) * int(columns)):
+    if not (rows.isdecimal() and columns.isdecimal() and int(rows) * int(columns)):
         raise InputError(f"the mesh is {text!r}; write rows by columns, like 2x4")
     return int(rows), int(columns)
 
