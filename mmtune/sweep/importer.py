@@ -30,7 +30,8 @@ def import_files(paths: Sequence[Path], out: Path) -> list[Imported]:
     """Every file is read before anything is written. Rows that `out` already holds are not added again."""
     results = [read(path) for path in paths]
     with locked(out / ".import.lock"):
-        known = {row_id for file in out.rglob("import-*.parquet") for row_id in store.read_file(file)["id"]}
+        earlier_files = store.files_in(out, "import-*.parquet")
+        known = {row_id for file in earlier_files for row_id in store.read_file(file)["id"]}
         for result in results:
             new = result.rows.filter(~pl.col("id").is_in(list(known))) if known else result.rows
             if len(new):
