@@ -69,7 +69,7 @@ def test_part_of_a_board_is_taken_from_all_its_chips(shape, system, whole):
 
 @pytest.mark.parametrize(
     ("board", "dispatch", "message"),
-    [("n300", "tensix", "dispatch"), ("p100", "eth", "ethernet"), ("p300", None, "half of a p300")],
+    [("n300", "tensix", "dispatch"), ("p150", "eth", "ethernet"), ("p300", None, "half of a p300")],
 )
 def test_what_cannot_open_is_refused_before_ttnn_tries(monkeypatch, board, dispatch, message):
     monkeypatch.setenv("TT_VISIBLE_DEVICES", "2")

@@ -7,13 +7,12 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from mmtune.errors import InputError, unknown
-from mmtune.ops.chip import BOARDS, MESH_SHAPES, PCIE_DEVICES, board_named, require_ttnn, stand_in
+from mmtune.ops.chip import BLACKHOLE, BOARDS, MESH_SHAPES, PCIE_DEVICES, board_named, require_ttnn, stand_in
 
 MeshShape = tuple[int, int]
 ONE_CHIP = (1, 1)
 DISPATCHES = ("eth", "worker")
 _FABRICS = {None: "DISABLED", "line": "FABRIC_1D", "ring": "FABRIC_1D_RING"}
-_BOARDS_WITHOUT_ETHERNET = ("p100",)
 
 
 def check_mesh(board: str, shape: MeshShape) -> None:
@@ -30,8 +29,9 @@ def check_dispatch(board: str, dispatch: str | None) -> None:
     """Refuse a kind of dispatch core that the board does not have. None stands for ttnn's default."""
     if dispatch is not None and dispatch not in DISPATCHES:
         raise unknown("dispatch", dispatch, DISPATCHES)
-    if dispatch == "eth" and board in _BOARDS_WITHOUT_ETHERNET:
-        raise InputError(f"{board} has no ethernet cores to dispatch from; use worker dispatch")
+    # A p100 has no ethernet cores, and the other Blackholes lack some of those that ttnn would dispatch from.
+    if dispatch == "eth" and board_named(board).arch == BLACKHOLE:
+        raise InputError(f"ttnn can't dispatch from ethernet cores on {board}; use worker dispatch")
 
 
 def _check_whole_cards_are_visible(board: str) -> None:
