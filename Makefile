@@ -50,9 +50,9 @@ test-mesh-%: $(READY)
 
 # The runtime on the oldest ttnn that it supports, in an environment of its own.
 test-old-ttnn:
-	scripts/setup .venv-old ttnn==0.76.0
-	.venv-old/bin/pytest -q -m device --board p150
-	.venv-old/bin/pytest -q -m mesh --board n300
+	scripts/setup .venv-old-ttnn ttnn==0.76.0
+	.venv-old-ttnn/bin/pytest -q -m device --board p150
+	.venv-old-ttnn/bin/pytest -q -m mesh --board n300
 
 lint: $(READY)
 	$(BIN)/ruff check .

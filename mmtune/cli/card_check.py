@@ -36,7 +36,8 @@ def card_target(
 ) -> "Target":
     """Return the card to check. Raises InputError if it can't be used."""
     from mmtune.sweep import runners
-    from mmtune.sweep.supervisor import check_target, has_card
+    from mmtune.sweep.cards import has_card
+    from mmtune.sweep.supervisor import check_target
 
     if found := stand_in():
         raise InputError(f"ttnn is set to run on a {found}; run this on a card")

@@ -26,7 +26,7 @@ AUDIT_SPEC = "random"
 
 def doctor(board: AnyBoard = None, artifact: ArtifactFile = None, as_json: AsJson = False) -> None:
     """Show the board, the ttnn build, its compiler, the usable timers, and whether an artifact is stale."""
-    from mmtune.sweep.supervisor import detected_board, has_card
+    from mmtune.sweep.cards import detected_board, has_card
 
     on_card = bool(ttnn_version()) and has_card() and not stand_in()
     if on_card:
@@ -148,7 +148,7 @@ def retrain(
     from mmtune import store
     from mmtune.learn import model, refresh
     from mmtune.sweep import run, runners, spec
-    from mmtune.sweep.supervisor import has_card
+    from mmtune.sweep.cards import has_card
 
     if not specs:
         specs = [shipped.specs()[name] for name in RETRAIN_SPECS]

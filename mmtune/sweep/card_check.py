@@ -76,8 +76,8 @@ def steps(target: Target, work: Path) -> Iterator[Step]:
     yield step("a full search", "sweep", specs["verify"], *on_card, "--out", work / "data")
     yield step("training", "train", work / "data", "--from", "shipped", "--out", work / "model")
     yield step("verify", "verify", specs["verify"], *on_card, "--artifact", work / "model")
-    if target.board in MESH_SHAPES:
-        yield quick_sweep("collectives", _collectives_spec(target.board, work), "trace")
+    if target.opened_board in MESH_SHAPES:
+        yield quick_sweep("collectives", _collectives_spec(target.opened_board, work), "trace")
 
 
 def _card_options(target: Target) -> list[str]:
