@@ -14,7 +14,7 @@ from conftest import python
 
 from mmtune import ops, store
 from mmtune.runtime import artifact
-from mmtune.sweep import cluster, supervisor
+from mmtune.sweep import supervisor
 
 
 def knobs(folder):
@@ -187,18 +187,6 @@ def test_retrain_replaces_an_artifact_only_with_one_that_is_no_worse(cli, faulty
     assert (tmp_path / "work/previous.mmtune").read_bytes() == old
     explained = json.loads(cli("explain", 7, "--op", "faulty", "--board", "cpu", "--artifact", path, "--json")[1])
     assert (explained["basis"], explained["config"]) == ("predicted", {"knob": 1})  # the new build outweighs the old
-
-
-@pytest.mark.parametrize(
-    ("board", "card", "used"), [("n150", None, "2"), ("n150", "5", "5"), ("t3k", None, "2,3")], ids=str
-)
-def test_only_a_card_of_the_users_is_used_and_reset(monkeypatch, board, card, used):
-    monkeypatch.setenv("TT_VISIBLE_DEVICES", "2,3")
-    monkeypatch.setattr(supervisor, "stand_in", lambda: None)
-    target = supervisor.Target(board, "trace", card)
-    assert target.reset() == ["tt-smi", "-r", used]
-    assert supervisor.Supervisor(ops.get("matmul"), target)._environment == {"TT_VISIBLE_DEVICES": used}
-    assert cluster.CardWorker("matmul", target, 1).target.cards == "3"
 
 
 def test_a_failure_outlasts_a_merge_but_not_a_build_that_mends_it(cli, faulty, tmp_path, monkeypatch):

@@ -38,7 +38,7 @@ AnyBoard = Annotated[
     str | None, typer.Option(help="n150, n300, t3k, galaxy, p100, p150, p300 or cpu. A card is detected.")
 ]
 Timer = Annotated[str | None, typer.Option(help="trace (the default), profiler, model, replay or wall.")]
-Card = Annotated[str | None, typer.Option(help="The card to use and to reset, as tt-smi numbers them.")]
+Card = Annotated[str | None, typer.Option(help="The card to use and to reset, as TT_VISIBLE_DEVICES numbers them.")]
 Reset = Annotated[str | None, typer.Option(help="Run after a hang or a crash. Default: 'tt-smi -r {card}'.")]
 Dispatch = Annotated[
     str | None, typer.Option(help="eth or worker: the cores that dispatch. Default: as ttnn opens the board.")
@@ -81,15 +81,15 @@ def sweep(
     timeout: Timeout = 120,
     replay: Recording = None,
     noise: Noise = 0,
+    dispatch: Dispatch = None,
 ) -> None:
     """Time candidates into Parquet."""
     from mmtune.sweep import cluster, run, runners, spec
-    from mmtune.sweep.supervisor import card_count
 
     loaded = spec.load(spec_file)
     if effort not in EFFORTS:
         raise unknown("effort", effort, EFFORTS)
-    target = runners.target(loaded.op, board, timer, card, reset_command, timeout)
+    target = runners.target(loaded.op, board, timer, card, reset_command, timeout, dispatch)
     problems, plan = run.shard(loaded.problems, shard), run.Effort(effort, max_configs, loaded.seed)
     if dry_run:
         configs, seconds = run.estimate(loaded.op, problems, board_named(target.board), target.timer, plan)
@@ -104,8 +104,7 @@ def sweep(
             raise InputError("a replay needs no cards; drop --ray")
         if ray:
             model = settings.artifact_for(loaded.op.name, board_named(target.board).arch, artifact)
-            one_each = target.timer in ("trace", "profiler") and not (target.card or target.takes_all_cards)
-            cards = workers or (card_count() if one_each else 0) or 1
+            cards = workers or cluster.local_workers(loaded.op, target, problems)
             outcomes = cluster.sweep(
                 stack.enter_context(cluster.connected(ray, cards)), loaded.op.name, target, model, problems, plan, out
             )
@@ -152,13 +151,14 @@ def verify(
     timeout: Timeout = 120,
     replay: Recording = None,
     noise: Noise = 0,
+    dispatch: Dispatch = None,
 ) -> None:
     """Time each pick against its neighbours. Exits with 1 if one is faster by more than the noise."""
     from mmtune.sweep import runners, spec
     from mmtune.sweep.verify import verify as verify_pick
 
     loaded, verdicts = spec.load(spec_file), []
-    target = runners.target(loaded.op, board, timer, card, reset_command, timeout)
+    target = runners.target(loaded.op, board, timer, card, reset_command, timeout, dispatch)
     with closing(runners.make(loaded.op, target, artifact, replay or (), noise)) as runner:
         kind = _KINDS.get(target.timer, "measured")
         for problem in progress(loaded.problems, "problems", len(loaded.problems)):
@@ -211,6 +211,7 @@ def audit(
     card: Card = None,
     reset_command: Reset = None,
     timeout: Timeout = 300,
+    dispatch: Dispatch = None,
 ) -> None:
     """Hold the rules against the installed ttnn on a mock board. Exits with 1 if it refuses what they allow.
 
@@ -224,12 +225,14 @@ def audit(
     stride = max(1, len(loaded.problems) // (limit or len(loaded.problems)))
     problems = list(run.shard(loaded.problems[::stride], shard))
     if with_values:
-        target = Target(board_named(board).board, UNTIMED, card, reset_command, timeout)
+        target = Target(board_named(board).board, UNTIMED, card, reset_command, timeout, dispatch)
         passed = _audit_values(replace(loaded, problems=problems), target, artifact, as_json)
         raise typer.Exit(not passed)
     if card or reset_command:
         raise InputError("a mock board has no card to name or reset; drop --card and --reset-command, or add --values")
-    result = audits.audit(loaded.op, board, progress(problems, "problems", len(problems)), loaded.seed, artifact)
+    result = audits.audit(
+        loaded.op, board, progress(problems, "problems", len(problems)), loaded.seed, artifact, dispatch
+    )
     if as_json:
         print_json(vars(result) | {"too_strict_share": result.too_strict_share})
     else:

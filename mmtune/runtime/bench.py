@@ -9,6 +9,7 @@ from mmtune.ops import Chip, Config, Op
 from mmtune.ops.base import to_json
 from mmtune.ops.chip import CPU, chip_of
 from mmtune.runtime import gate
+from mmtune.runtime.host_faults import raise_if_host_error
 from mmtune.runtime.timers import TIMERS
 
 _SEED = 1
@@ -36,6 +37,7 @@ class Bench:
             self._reference = self.op.reference(problem, *map(gate.to_host, operands))
             result = gate.to_host(self.op.launcher(problem, config, self.device)(*operands))
         except RuntimeError as error:
+            raise_if_host_error(error)
             return f"the baseline did not run: {first_line(error)}"
         errors = gate.errors(result, self._reference)
         return errors if errors.l2 <= gate.MAX_BASELINE_ERROR else f"the baseline is itself wrong: {errors}"
@@ -56,6 +58,7 @@ class Bench:
             call = self._call(config)
             result, canary_lives = (gate.to_host(call()), True) if self.op.on_host else gate.guarded(self.device, call)
         except (RuntimeError, TypeError, ValueError) as error:
+            raise_if_host_error(error)
             return "refused", first_line(error)
         assert isinstance(self._baseline, gate.Errors)
         errors = gate.errors(result, self._reference)

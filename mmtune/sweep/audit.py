@@ -50,10 +50,15 @@ class Audit:
 
 
 def audit(
-    op: Op[Any], board: str, problems: Iterable[Any], seed: int, artifact: Path | Artifact | None = None
+    op: Op[Any],
+    board: str,
+    problems: Iterable[Any],
+    seed: int,
+    artifact: Path | Artifact | None = None,
+    dispatch: str | None = None,
 ) -> Audit:
     """For each problem: the pick, a random valid candidate, and a random candidate that a check rejects."""
-    runner = Modelled(op, Target(board_named(board).board, "model"), artifact)
+    runner = Modelled(op, Target(board_named(board).board, "model", dispatch=dispatch), artifact)
     with closing(runner):
         return _audit(runner, runner.supervisor, problems, seed)
 

@@ -12,11 +12,11 @@ from typing import Any
 from unittest.mock import patch
 
 from mmtune import ops
-from mmtune.errors import CardLostError, InputError, first_line
+from mmtune.errors import CardLostError, HostFaultError, InputError, first_line
 from mmtune.files import locked
 from mmtune.runtime.artifact import Artifact
-from mmtune.sweep import run, runners
-from mmtune.sweep.supervisor import Target, visible_cards
+from mmtune.sweep import cards, run, runners
+from mmtune.sweep.supervisor import Target
 
 CARD = "tt_card"
 """The custom resource: start each node with `--resources '{"tt_card": N}'`."""
@@ -24,23 +24,43 @@ LOCAL = "local"
 RESTARTS = 3
 
 
+def local_workers(op: ops.Op[Any], target: Target, problems: Sequence[Any]) -> int:
+    """Return one worker for each card, or one in all where a problem or a reset takes the whole host."""
+    if not target.on_card or cards.is_galaxy(target.board):
+        return 1
+    needs_mesh = any(op.mesh(problem, target.board)[0] != (1, 1) for problem in problems)
+    if target.takes_all_cards and needs_mesh:
+        return 1
+    return max(1, len(cards.usable_cards(target.board, target.card)))
+
+
+def _on_own_card(target: Target, slot: int) -> Target:
+    """Give a worker the card at this place among those that its node may use."""
+    usable = cards.usable_cards(target.board, target.card)
+    if not target.on_card and not usable:  # mock workers need no cards, but a reset command tells them apart
+        return replace(target, card=str(slot))
+    if slot >= len(usable):
+        raise InputError(f"a node has more workers than its {len(usable)} usable cards; lower --workers or {CARD}")
+    return replace(target, card=cards.joined(usable[slot]))
+
+
 class CardWorker:
     """It returns rows rather than writing them, so the cluster needs no shared disk."""
 
     def __init__(self, op: str, target: Target, slot: int | None) -> None:
         """`slot` counts among the cards that this node may use, if it has several."""
-        if slot is not None:
-            if (visible := visible_cards()) and slot >= len(visible):
-                raise InputError(f"a node has more workers than the {len(visible)} cards in TT_VISIBLE_DEVICES")
-            target = replace(target, card=visible[slot] if visible else str(slot))
-        self.op, self.target = op, target
+        self.op = op
+        self.target = target
+        self.slot = slot
         self.runner: Any = None
 
     def _runner(self, artifact: Artifact | None) -> Any:
         if self.runner is None:
             import ray
 
-            runner: Any = runners.make(ops.get(self.op), self.target, artifact)
+            # An error in __init__ would reach the driver as a lost worker, so the card is chosen here.
+            target = self.target if self.slot is None else _on_own_card(self.target, self.slot)
+            runner: Any = runners.make(ops.get(self.op), target, artifact)
             if ray.get_runtime_context().was_current_actor_reconstructed:  # it may have died with the card hung
                 runner.supervisor.reset()
             self.runner = runner
@@ -51,12 +71,14 @@ class CardWorker:
 
     def sweep(
         self, artifact: Artifact | None, problem: Any, problem_id: str, effort: run.Effort, rows: run.Rows
-    ) -> tuple[run.Outcome | str, run.Rows]:
-        """The outcome, or why the card was lost."""
+    ) -> tuple[run.Outcome | HostFaultError | str, run.Rows]:
+        """Return the rows so far, after the outcome, a fault of the host, or why the card was lost."""
         try:
             return run.sweep(self._runner(artifact), problem, problem_id, effort, rows, lambda: None), rows
         except CardLostError as error:
             return str(error), rows
+        except HostFaultError as fault:
+            return fault, rows
 
     def close(self) -> None:
         if self.runner is not None:
@@ -135,6 +157,9 @@ def sweep(
             except BaseException as error:
                 idle.put(worker)
                 raise getattr(error, "cause", error) from None
+            if isinstance(outcome, HostFaultError):
+                idle.put(worker)
+                raise outcome
             if isinstance(outcome, run.Outcome):
                 idle.put(worker)
                 return outcome

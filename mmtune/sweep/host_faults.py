@@ -1,53 +1,52 @@
-"""Tell a fault of the host from a verdict on a config. ttnn raises the same RuntimeError for both."""
+"""Find faults of the host that a worker's failure does not name, and keep each worker's files apart."""
 
-import re
+import os
+import shutil
+import tempfile
+from contextlib import suppress
+from pathlib import Path
 
 from mmtune.errors import HostFaultError
+from mmtune.files import cache_folder
+from mmtune.runtime.host_faults import is_host_fault
 
-_FAULTS = {
-    r"No space left on device|Disk quota exceeded|File too large|File size limit exceeded|SIGXFSZ": (
-        "the host's disk or quota is full",
-        "free some space, or point TT_METAL_CACHE at a larger disk",
-    ),
-    r"Read-only file system|(filesystem error|\[Errno 13\]|can(no|')t (open|create)).*Permission denied": (
-        "a folder on the host can't be written",
-        "point TT_METAL_CACHE at a folder of your own",
-    ),
-    r"Input/output error|Stale file handle": (
-        "the host can't read or write a file",
-        "check the disk that holds the kernel cache",
-    ),
-    r"(?i:sfpi)\S* (compiler |toolchain )?not found|(g\+\+|cc1plus|lto1)\S*: (command )?not found"
-    r"|g\+\+\S*: No such file|cannot execute .(cc1plus|lto1|as|ld)|[Ff]ailed to spawn": (
-        "the kernel compiler can't be run",
-        "install the SFPI that `mmtune doctor` names",
-    ),
-    # "Out of Memory" alone is how ttnn says that the device's L1 or DRAM is full, which is a verdict.
-    r"std::bad_alloc|\bMemoryError\b|Cannot allocate memory|can't allocate memory|virtual memory exhausted"
-    r"|out of memory allocating|Unable to allocate [\d.]+ \w+ for an array|Killed signal terminated program": (
-        "the host is out of memory",
-        "free some memory, or use fewer workers",
-    ),
-    r"Too many open files|Resource temporarily unavailable|can't start new thread": (
-        "the host has too many open files or processes",
-        "raise `ulimit -n` and `ulimit -u`",
-    ),
-}
-"""For the words of the system, the compiler or ttnn: the cause, and its fix."""
+__all__ = ["check_room", "is_host_fault", "out_of_memory_kills", "worker_folder"]
 
-_CONTEXT_CHARACTERS = 100
-"""How much of a long message is quoted before the words that name the fault."""
+ROOM_BYTES = 16 << 20
+"""With less room than this in the kernel cache, a failed build says nothing about its config."""
 
 
-def is_host_fault(detail: str) -> bool:
-    """Return whether an error's text, or a stored row's detail, blames the host."""
-    return any(re.search(pattern, detail) for pattern in _FAULTS)
+def check_room(folder: Path) -> None:
+    """Raise HostFaultError unless the folder has room. ttnn's error may not say so: the compiler's log is there too."""
+    try:
+        with tempfile.TemporaryFile(dir=folder) as probe:
+            os.posix_fallocate(probe.fileno(), 0, ROOM_BYTES)  # unlike the disk's free space, this meets a quota
+    except OSError as error:
+        raise HostFaultError(
+            f"the kernel cache in {folder} can't be written ({error.strerror}); "
+            "free some space there, then run the same command again"
+        ) from None
 
 
-def raise_if_host_fault(detail: str) -> None:
-    """Raise HostFaultError if the text blames the host. Give the whole text: a compiler's cause comes last."""
-    for pattern, (cause, fix) in _FAULTS.items():
-        if found := re.search(pattern, detail):
-            start = max(0, found.start() - _CONTEXT_CHARACTERS)
-            quote = " ".join(detail[start : found.end()].split())
-            raise HostFaultError(f"{cause} ({quote}); {fix}, then run the same command again")
+def out_of_memory_kills() -> int:
+    """Count the processes that Linux has killed for lack of memory. Such a process sees only a SIGKILL."""
+    with suppress(OSError):
+        for line in Path("/proc/vmstat").read_text().splitlines():
+            if line.startswith("oom_kill "):
+                return int(line.split()[1])
+    return 0
+
+
+def worker_folder() -> "tempfile.TemporaryDirectory[str]":
+    """Make a folder for one worker's kernels and logs. It is on the disk of the user's TT_METAL_CACHE, if that is set.
+
+    The folders of sweeps that were killed are removed. Nothing else in the user's cache is touched.
+    """
+    root = Path(os.environ.get("TT_METAL_CACHE") or cache_folder())
+    parent = root / "mmtune-workers" / os.uname().nodename
+    parent.mkdir(parents=True, exist_ok=True)
+    for old in parent.glob("[0-9]*-*"):
+        owner_pid = old.name.partition("-")[0]
+        if not Path("/proc", owner_pid).exists():
+            shutil.rmtree(old, ignore_errors=True)
+    return tempfile.TemporaryDirectory(prefix=f"{os.getpid()}-", dir=parent, ignore_cleanup_errors=True)

@@ -16,7 +16,8 @@ from mmtune.ops.chip import CPU, board_named
 from mmtune.runtime import ranker, selector, settings
 from mmtune.runtime.artifact import Artifact
 from mmtune.runtime.timers import TIMERS
-from mmtune.sweep.supervisor import Failure, Supervisor, Target, check_target, detected_board
+from mmtune.sweep.cards import detected_board
+from mmtune.sweep.supervisor import Failure, Supervisor, Target, check_target
 
 TIMER_NAMES = ("model", *TIMERS, "replay")
 
@@ -162,12 +163,13 @@ class Replay(Runner):
         return [self.recorded_ns(config) * self.rng.lognormvariate(0, self.noise) for _ in range(samples)]
 
 
-def target(op: Op[Any], board: str | None, timer: str | None, *supervision: Any) -> Target:
+def target(op: Op[Any], board: str | None, timer: str | None, card: str | None = None, *supervision: Any) -> Target:
     """With what the user left out filled in. The rest of the arguments are Target's."""
     timer = timer or ("wall" if op.on_host else "trace")
     if timer not in TIMER_NAMES:
         raise unknown("timer", timer, TIMER_NAMES)
-    return Target(board_named(board or (CPU.board if op.on_host else detected_board())).board, timer, *supervision)
+    board = board or (CPU.board if op.on_host else detected_board(card))
+    return Target(board_named(board).board, timer, card, *supervision)
 
 
 def make(

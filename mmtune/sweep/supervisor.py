@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shlex
 import shutil
 import signal
@@ -16,10 +15,13 @@ from pathlib import Path
 from typing import Any
 
 from mmtune import mock
-from mmtune.errors import CardLostError, InputError
+from mmtune.errors import CardLostError, HostFaultError, InputError, unknown
 from mmtune.ops import Chip, Config, Op
-from mmtune.ops.chip import BOARDS, CPU, require_ttnn, stand_in
+from mmtune.ops.chip import BOARDS, CPU, WHOLE_HOST_BOARDS, require_ttnn, stand_in
 from mmtune.runtime.timers import PROFILER_VARIABLES, has_profiler
+from mmtune.sweep import cards, host_faults
+from mmtune.sweep.cards import detected_board as detected_board
+from mmtune.sweep.cards import has_card as has_card
 
 UNTIMED = "none"
 """The timer of a target that runs real kernels only for their values."""
@@ -30,6 +32,10 @@ ATTEMPTS = 3
 RETRY_PAUSE_S = 2
 MOCK_CONFIGS = 1500
 """A mock worker is replaced after this many configs, and its kernel cache (0.3 MB each) is emptied."""
+CARD_CONFIGS = 500
+"""The same for a worker on a card, whose kernels are larger."""
+GALAXY_DEVICES = 32
+DISPATCHES = ("eth", "worker")
 
 
 class Failure(Exception):
@@ -45,28 +51,69 @@ class Target:
     board: str
     timer: str
     card: str | None = None
-    """As tt-smi numbers them. None is the first visible card for a one-card board, and all for a larger one."""
+    """Counted among all of the host's. None is the first visible card of a one-card board, and all of a larger one."""
     reset_command: str | None = None
     timeout_s: float = 120
     dispatch: str | None = None
+    """One of DISPATCHES, or None for ttnn's default."""
+
+    def __post_init__(self) -> None:
+        if self.card is not None:
+            cards.parse(self.card)
+        if self.dispatch is not None and self.dispatch not in DISPATCHES:
+            raise unknown("dispatch", self.dispatch, DISPATCHES)
 
     @property
     def cards(self) -> str:
-        return self.card or (",".join(visible_cards()) if self.takes_all_cards else (visible_cards() or ["0"])[0])
+        """The PCIe devices in use, with commas between them."""
+        return cards.joined(cards.devices_in_use(self.board, self.card))
 
     @property
     def takes_all_cards(self) -> bool:
-        return self.board in ("t3k", "galaxy")
+        return self.board in WHOLE_HOST_BOARDS
 
-    def reset(self) -> list[str]:
-        """The command as words. It is never given to a shell."""
-        on_card = self.timer in ("trace", "profiler", UNTIMED) and not stand_in()
-        command = ("tt-smi -r {card}" if on_card else "") if self.reset_command is None else self.reset_command
-        try:
-            words = [word.replace("{card}", self.cards) for word in shlex.split(command)]
-        except ValueError as error:
-            raise InputError(f"--reset-command can't be read ({error}); check its quotes") from None
-        return [word for word in words if word]
+    @property
+    def on_card(self) -> bool:
+        return self.timer in ("trace", "profiler", UNTIMED) and not stand_in()
+
+    @property
+    def opened_board(self) -> str:
+        """The board that the worker sees. One card of a t3k is an n300."""
+        if self.on_card and len(cards.usable_cards(self.board, self.card)) == 1:
+            return cards.card_board(self.board)
+        return self.board
+
+    def reset_words(self, attempt: int = 0) -> list[str]:
+        """Return the reset command as words, with `{card}` still in them."""
+        if self.reset_command is not None:
+            try:
+                return [word for word in shlex.split(self.reset_command) if word]
+            except ValueError as error:
+                raise InputError(f"--reset-command can't be read ({error}); check its quotes") from None
+        if not self.on_card:
+            return []
+        # tt-smi advises -glx_reset where -r fails, as it does with old CPLD firmware. That resets every tray.
+        if attempt > 0 and cards.is_galaxy(self.board):
+            in_use = cards.devices_in_use(self.board, self.card)
+            if len(in_use) == GALAXY_DEVICES:
+                return ["tt-smi", "-glx_reset"]
+        return ["tt-smi", "-r", "{card}"]
+
+    def reset(self, attempt: int = 0) -> list[str]:
+        """Return the words that reset the cards in use and no others. They are never given to a shell.
+
+        tt-smi counts within TT_VISIBLE_DEVICES, so a command that is told the host's numbers runs without that
+        variable. A command that is told nothing sees only the cards in use.
+        """
+        words = self.reset_words(attempt)
+        if not words:
+            return []
+        if not any("{card}" in word for word in words):
+            return ["env", f"{cards.VISIBLE}={self.cards}", *words]
+        words = [word.replace("{card}", self.cards) for word in words]
+        if cards.VISIBLE in os.environ:
+            return ["env", "-u", cards.VISIBLE, *words]
+        return words
 
 
 class Supervisor:
@@ -78,19 +125,35 @@ class Supervisor:
         self._loaded = False
         self._configs = 0
         self._environment: dict[str, str] = {}
+        self._device_count = cards.device_count()
+        self._configs_per_cache = 0  # stays 0 unless the kernel cache is this worker's own
+        if target.card is not None:
+            cards.devices_in_use(target.board, target.card)  # a card that is not the user's is refused early
         if target.timer == "model" and not op.on_host:
             self._environment = mock.environment(target.board)
+            self._configs_per_cache = MOCK_CONFIGS
         elif not op.on_host and not stand_in():
-            self._environment = {"TT_VISIBLE_DEVICES": target.cards} if target.cards else {}
-            self._environment |= dict.fromkeys(PROFILER_VARIABLES, "1") if target.timer == "profiler" else {}
+            self._environment = self._card_environment()
+            self._configs_per_cache = CARD_CONFIGS
         if target.timer == UNTIMED:  # the values must be a pick's, and not a fallback's
             self._environment |= {"MMTUNE_STRICT": "1", "MMTUNE_MODE": "predict"}
 
+    def _card_environment(self) -> dict[str, str]:
+        """Confine the worker to its cards, and give it a kernel cache and a log folder that go with this object."""
+        environment = {cards.VISIBLE: self.target.cards}
+        self._folder = host_faults.worker_folder()
+        environment["TT_METAL_CACHE"] = str(Path(self._folder.name, "kernels"))
+        environment["TT_METAL_LOGS_PATH"] = str(Path(self._folder.name, "logs"))
+        if self.target.timer == "profiler":
+            environment |= dict.fromkeys(PROFILER_VARIABLES, "1")
+        return environment
+
     def chip(self, problem: Any) -> Chip:
         """The chip with nothing on it. Opens the mesh that the problem needs."""
-        if self._process is None or self._mesh != self.op.mesh(problem, self.target.board):
+        mesh = self.op.mesh(problem, self.target.board)
+        if self._process is None or self._mesh != mesh:
             self.close()
-            self._mesh = self.op.mesh(problem, self.target.board)
+            self._mesh = mesh
             try:
                 self._start()
             except Failure as failure:
@@ -109,14 +172,13 @@ class Supervisor:
 
     def check(self, config: Config) -> None:
         """Raises Failure unless the config is accepted and, where there are values, right."""
-        self._configs += 1
-        if self.target.timer == "model" and self._configs % MOCK_CONFIGS == 0 and not self.op.on_host:
-            self.close()
-            shutil.rmtree(self._environment["TT_METAL_CACHE"], ignore_errors=True)
+        self._count_config()
         self._reload()
         status, detail = self._supervised("check", config)
         if status == "wrong":
             self._loaded = False  # it may have written over the operands
+        if status == "refused":
+            self._check_room()
         if status != "ok":
             raise Failure(status, detail)
 
@@ -128,6 +190,24 @@ class Supervisor:
         """Call a method of the worker's `Server`. Raises Failure if it raises, hangs or dies."""
         return self._supervised(method, *arguments)
 
+    def _count_config(self) -> None:
+        """Keep the kernel cache bounded. ttnn remembers what it has built, so the worker goes with the cache."""
+        self._configs += 1
+        if self._configs_per_cache and self._configs >= self._configs_per_cache:
+            self.close()
+            shutil.rmtree(self._environment["TT_METAL_CACHE"], ignore_errors=True)
+            self._configs = 0
+
+    def count_problem(self, configs: int) -> None:
+        """Count the configs that a problem will build through `request`. Call this before it is loaded."""
+        for _ in range(configs):
+            self._count_config()
+
+    def _check_room(self) -> None:
+        """Raise HostFaultError if a full kernel cache may be why the worker just failed."""
+        if self._configs_per_cache:
+            host_faults.check_room(Path(self._environment["TT_METAL_CACHE"]).parent)
+
     def _reload(self) -> None:
         if not self._loaded:
             try:
@@ -138,11 +218,28 @@ class Supervisor:
                 ) from None
 
     def _supervised(self, method: str, *arguments: Any, timeouts: int = 1) -> Any:
+        kills_before = host_faults.out_of_memory_kills()
         try:
             return self._ask(method, *arguments, timeout_s=self.target.timeout_s * timeouts)
         except Failure as failure:
             if failure.status in ("hang", "crash"):
                 self.close(kill=True)
+            self._blame_host(failure, kills_before)
+            raise
+
+    def _blame_host(self, failure: Failure, kills_before: int) -> None:
+        """Raise HostFaultError if the host explains the failure. A worker that died leaves its card reset."""
+        try:
+            if "SIGKILL" in failure.detail and host_faults.out_of_memory_kills() > kills_before:
+                raise HostFaultError(
+                    "the host ran out of memory, and Linux killed the worker; "
+                    "free some memory, or use fewer workers, then run the same command again"
+                )
+            self._check_room()
+        except HostFaultError:
+            if self._process is None:
+                with suppress(Failure):
+                    self.reset()
             raise
 
     def recover(self) -> None:
@@ -151,7 +248,7 @@ class Supervisor:
             return
         for attempt in range(ATTEMPTS):
             try:
-                self.reset()
+                self.reset(attempt)
                 self._start()
             except Failure as failure:
                 cause = failure.detail
@@ -163,8 +260,10 @@ class Supervisor:
             "power-cycle it, then run the same command to resume"
         )
 
-    def reset(self) -> None:
-        if not (command := self.target.reset()):
+    def reset(self, attempt: int = 0) -> None:
+        if cards.device_count() != self._device_count:
+            raise Failure("crash", "a card has left or joined the bus, so its number may now be another card's")
+        if not (command := self.target.reset(attempt)):
             return
         try:
             done = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=2, timeout=START_TIMEOUT_S, check=False)
@@ -185,9 +284,13 @@ class Supervisor:
                 start_new_session=True,  # Ctrl-C is for the sweep to handle
             )
         try:
-            found = self._ask(
-                "open", self.target.board, *self._mesh, self.target.timer == "trace", timeout_s=START_TIMEOUT_S
-            )
+            board = self.target.opened_board
+            traces = self.target.timer == "trace"
+            found = self._ask("open", board, *self._mesh, traces, self.target.dispatch, timeout_s=START_TIMEOUT_S)
+        except Failure:
+            self.close(kill=True)
+            self._check_room()
+            raise
         except BaseException:
             self.close(kill=True)
             raise
@@ -206,6 +309,8 @@ class Supervisor:
             code = self._process.returncode or 0
             how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
             raise Failure("crash", f"the worker {how}") from None
+        if outcome == "host fault":
+            raise HostFaultError(value)
         if outcome == "bad input":
             raise InputError(value)
         if outcome == "error":
@@ -225,38 +330,9 @@ class Supervisor:
             process.wait(30)
 
 
-def detected_board() -> str:
-    """The card's board, asked of ttnn in a process of its own so that this one never holds the card."""
-    if stand_in() or not has_card():
-        raise InputError("there is no card to detect; name a --board (in make, BOARD=), and sweep with --timer model")
-    require_ttnn()
-    ask = "import ttnn; print('board', ttnn.cluster.get_cluster_type().name)"
-    done = subprocess.run(
-        [sys.executable, "-c", ask], capture_output=True, text=True, check=False, timeout=START_TIMEOUT_S
-    )
-    found = re.search(r"^board (\w+)$", done.stdout, re.MULTILINE)
-    if not found or (board := found[1].lower().partition("_")[0]) not in BOARDS:
-        raise InputError(f"ttnn reports {found[1] if found else 'no board'}; name the nearest --board")
-    return board
-
-
-def visible_cards() -> list[str]:
-    """Those that TT_VISIBLE_DEVICES confines this process to, if it does. The others may be someone else's."""
-    return os.environ.get("TT_VISIBLE_DEVICES", "").replace(",", " ").split()
-
-
-def card_count() -> int:
-    present = len(list(Path("/dev/tenstorrent").glob("[0-9]*")))
-    return min(present, len(visible_cards()) or present)
-
-
-def has_card() -> bool:
-    return card_count() > 0
-
-
 def check_target(op: Op[Any], target: Target) -> None:
     """Refuse, before anything starts, a sweep that can't work or whose times would be taken for a card's."""
-    if op.on_host != (target.board == CPU.board) or (target.timer == "wall") > op.on_host:
+    if op.on_host != (target.board == CPU.board) or (target.timer == "wall" and not op.on_host):
         needs = "--board cpu --timer wall" if op.on_host else f"a board such as {next(iter(BOARDS))}, and --timer trace"
         raise InputError(f"{op.name} can't run on {target.board} with the {target.timer} timer; use {needs}")
     if target.timer not in ("trace", "profiler"):
@@ -276,5 +352,5 @@ def check_target(op: Op[Any], target: Target) -> None:
 
 
 def check_reset_command(target: Target) -> None:
-    if (command := target.reset()) and not shutil.which(command[0]):
+    if (command := target.reset_words()) and not shutil.which(command[0]):
         raise InputError(f"the reset command {command[0]} is not installed; install it, or give --reset-command")

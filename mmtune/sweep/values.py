@@ -17,6 +17,7 @@ from mmtune.sweep.audit import any_family
 from mmtune.sweep.supervisor import Failure, Supervisor, Target, check_reset_command, has_card
 
 FORMAT = 1
+RUNS_PER_PROBLEM = 4
 MODEL_TOLERANCE = 0.15
 """The error model's stated error. A result may be over its budget by this share."""
 FAULTS = ("wrong", "inaccurate", "refused", "hang", "crash")
@@ -117,6 +118,7 @@ def check_target(op: Op[Any], target: Target) -> None:
 def compare(supervisor: Supervisor, problem: Any, seed: int, artifact: Path | None = None) -> Comparison:
     """Run plain ttnn, the pick and a random valid candidate on the same operands."""
     op = supervisor.op
+    supervisor.count_problem(RUNS_PER_PROBLEM)
     problem = op.concrete(problem, supervisor.chip(problem))
     comparison = Comparison(problem)
     trial = _SupervisedTrial(supervisor, problem, seed, artifact)

@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from mmtune import ops
-from mmtune.errors import AccuracyError, InputError, first_line
+from mmtune.errors import AccuracyError, HostFaultError, InputError, first_line
 from mmtune.ops.chip import CPU, chip_of, stand_in
 from mmtune.ops.device import open_board
 from mmtune.ops.tensors import fill_l1
 from mmtune.runtime import gate, settings
 from mmtune.runtime.bench import Bench
 from mmtune.runtime.differential import MATMUL, Trial
+from mmtune.runtime.host_faults import raise_if_host_error
 from mmtune.runtime.timers import TRACE_REGION_BYTES
 
 _PR_SET_PDEATHSIG = 1
@@ -30,11 +31,14 @@ class Server:
         self.ballast: Any = None
         self.trial: Trial | None = None
 
-    def open(self, board: str, shape: list[int], fabric: str | None, traces: bool) -> dict[str, Any]:
+    def open(
+        self, board: str, shape: list[int], fabric: str | None, traces: bool, dispatch: str | None
+    ) -> dict[str, Any]:
         if board == CPU.board:
             return vars(CPU)
         options = {"trace_region_size": TRACE_REGION_BYTES} if traces else {}
-        self.device = self.stack.enter_context(open_board(board, (shape[0], shape[1]), fabric, **options))
+        opened = open_board(board, (shape[0], shape[1]), fabric, dispatch=dispatch, **options)
+        self.device = self.stack.enter_context(opened)
         return vars(chip_of(self.device))
 
     def unload(self) -> None:
@@ -90,6 +94,17 @@ class Server:
         return errors
 
 
+def _reply_to(error: Exception) -> list[str]:
+    """Say whose fault an error is: the host's, the user's, or that of the config at hand."""
+    try:
+        raise_if_host_error(error)
+    except HostFaultError as fault:
+        return ["host fault", str(fault)]
+    if isinstance(error, InputError):
+        return ["bad input", str(error)]
+    return ["error", first_line(error)]
+
+
 def main() -> None:
     # A worker that hangs in the driver would outlive a killed sweep, and keep the card.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -103,10 +118,8 @@ def main() -> None:
                 return
             try:
                 reply = ["ok", getattr(server, method)(*arguments)]
-            except InputError as error:
-                reply = ["bad input", str(error)]
             except Exception as error:
-                reply = ["error", first_line(error)]
+                reply = _reply_to(error)
             connection.send_bytes(json.dumps(reply).encode())
 
 
