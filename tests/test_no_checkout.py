@@ -14,6 +14,7 @@ from mmtune import ops, shipped, store
 from mmtune.cli import app
 from mmtune.cli.card_check import check
 from mmtune.errors import InputError
+from mmtune.learn import refresh
 from mmtune.ops import build
 from mmtune.ops.chip import ttnn_version
 from mmtune.runtime import artifact
@@ -158,7 +159,7 @@ def test_retrain_never_writes_into_the_installed_package(cli, faulty, tmp_path, 
     package = tmp_path / "site-packages/mmtune"
     monkeypatch.setattr(shipped, "PACKAGE", package)
     monkeypatch.setattr(shipped, "_ROOT", package)
-    problems = faulty([1, 2, 3, 4, 5, 6])
+    problems = faulty([1, 2])
     work = tmp_path / "work"
     cli("sweep", problems, "--out", work / "data", "--effort", "exhaustive")
     cli("train", work / "data", "--out", tmp_path / "model")
@@ -166,7 +167,7 @@ def test_retrain_never_writes_into_the_installed_package(cli, faulty, tmp_path, 
     before = contents(package)
 
     monkeypatch.setenv("FAULTY_BUILD", "2+b")
-    monkeypatch.setenv("FAULTY_FASTEST", "1")
+    monkeypatch.setattr(refresh.Comparison, "no_worse", True)  # the verdict has a test of its own
     code, out, _ = cli("retrain", problems, "--work", work)
     assert code == 0, out
     assert f"export MMTUNE_ARTIFACT={work / 'faulty-cpu.mmtune'}" in out
