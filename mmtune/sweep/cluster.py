@@ -90,6 +90,8 @@ def connected(address: str, local_cards: int) -> Iterator[Any]:
     if util.find_spec("ray") is None:
         raise InputError("--ray needs Ray; install mmtune with its `ray` extra")
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    # Ray may otherwise rewrite TT_VISIBLE_DEVICES in the workers that it starts here.
+    os.environ["RAY_EXPERIMENTAL_NOSET_TENSTORRENT_VISIBLE_DEVICES"] = "1"
     if address == LOCAL:  # otherwise Ray finds its own address by a route to the internet, and listens on that
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     import ray

@@ -21,7 +21,6 @@ from mmtune.ops.chip import BOARDS, CPU, WHOLE_HOST_BOARDS, require_ttnn, stand_
 from mmtune.runtime.timers import PROFILER_VARIABLES, has_profiler
 from mmtune.sweep import cards, host_faults
 from mmtune.sweep.cards import detected_board as detected_board
-from mmtune.sweep.cards import has_card as has_card
 
 UNTIMED = "none"
 """The timer of a target that runs real kernels only for their values."""
@@ -328,6 +327,16 @@ class Supervisor:
             os.killpg(process.pid, signal.SIGKILL)  # with any compilers that it started
         with suppress(subprocess.TimeoutExpired):
             process.wait(30)
+
+
+def card_count() -> int:
+    """Count the PCIe devices that this process may use."""
+    present = cards.device_count()
+    return min(present, len(cards.visible_devices())) if present else 0
+
+
+def has_card() -> bool:
+    return card_count() > 0
 
 
 def check_target(op: Op[Any], target: Target) -> None:
