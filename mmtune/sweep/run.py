@@ -48,7 +48,7 @@ class Outcome:
     skipped: str = ""
     """Why the problem could not be swept at all."""
     spread: float = 0
-    """Of the fastest config's samples."""
+    """The spread of the fastest config's raw samples. Those that the search kept would hide a noisy host."""
 
 
 def estimate(op: Op[Any], problems: Sequence[Any], chip: Chip, timer: str, effort: Effort) -> tuple[int, float]:
@@ -157,8 +157,11 @@ def sweep(
     search = Search(ranking, timings.measure, effort.max_configs, on_verdict=timings.keep_verdict)
     search.run(effort.level, effort.seed)
     statuses = Counter(row["status"] for row in rows.values())
-    _, best_spread = min(((r["time_ns"], r["spread"]) for r in rows.values() if r["status"] == "ok"), default=(0, 0))
-    return Outcome(problem, statuses, _count_verdicts(rows) - verdicts_before, spread=best_spread)
+    outcome = Outcome(problem, statuses, new_rows=_count_verdicts(rows) - verdicts_before)
+    if timed := [row for row in rows.values() if row["status"] == "ok"]:
+        fastest = min(timed, key=lambda row: row["time_ns"])
+        outcome.spread = spread(fastest["raw_samples_ns"])
+    return outcome
 
 
 def _blames_host(row: dict[str, Any]) -> bool:
