@@ -57,6 +57,10 @@ def _devices_at(address: str) -> list[int]:
     return devices
 
 
+def has_card() -> bool:
+    return device_count() > 0 and bool(visible_devices())
+
+
 def parse(card: str) -> list[int]:
     """Read the value of --card."""
     if not re.fullmatch(f"{_NUMBER}(,{_NUMBER})*", card):
@@ -119,7 +123,7 @@ def detected_board(card: str | None = None) -> str:
 
     Cards that make no cluster that ttnn knows, such as three of eight p150s, are named after the first of them.
     """
-    if stand_in() or not device_count() or not visible_devices():
+    if stand_in() or not has_card():
         raise InputError("there is no card to detect; name a --board (in make, BOARD=), and sweep with --timer model")
     require_ttnn()
     visible = visible_devices()
