@@ -213,3 +213,14 @@ def test_a_sweep_stops_at_a_full_disk_and_resumes(cli, faulty, tmp_path, monkeyp
     monkeypatch.delenv("FAULTY_LOG")
     assert cli(*arguments)[0] == 0
     assert store.read([tmp_path / "data"])["status"].to_list() == ["ok"] * 8
+
+
+@pytest.mark.device
+def test_dispatch_reaches_the_worker():
+    op = ops.get("matmul")
+    watching = Supervisor(op, Target("n300", "model", dispatch="worker"))
+    try:
+        chip = watching.chip(op.problem_type(M=64, K=64, N=64))
+    finally:
+        watching.close()
+    assert (chip.grid_x, chip.grid_y) == (8, 7)

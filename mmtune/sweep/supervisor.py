@@ -15,9 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from mmtune import mock
-from mmtune.errors import CardLostError, HostFaultError, InputError, unknown
+from mmtune.errors import CardLostError, HostFaultError, InputError
 from mmtune.ops import Chip, Config, Op
 from mmtune.ops.chip import BOARDS, CPU, WHOLE_HOST_BOARDS, require_ttnn, stand_in
+from mmtune.ops.device import check_dispatch
 from mmtune.runtime.timers import PROFILER_VARIABLES, has_profiler
 from mmtune.sweep import cards, host_faults
 from mmtune.sweep.cards import detected_board as detected_board
@@ -34,7 +35,6 @@ MOCK_CONFIGS = 1500
 CARD_CONFIGS = 500
 """The same for a worker on a card, whose kernels are larger."""
 GALAXY_DEVICES = 32
-DISPATCHES = ("eth", "worker")
 
 
 class Failure(Exception):
@@ -54,13 +54,12 @@ class Target:
     reset_command: str | None = None
     timeout_s: float = 120
     dispatch: str | None = None
-    """One of DISPATCHES, or None for ttnn's default."""
+    """Either "eth" or "worker", or None for ttnn's default."""
 
     def __post_init__(self) -> None:
         if self.card is not None:
             cards.parse(self.card)
-        if self.dispatch is not None and self.dispatch not in DISPATCHES:
-            raise unknown("dispatch", self.dispatch, DISPATCHES)
+        check_dispatch(self.board, self.dispatch)
 
     @property
     def cards(self) -> str:
@@ -129,7 +128,7 @@ class Supervisor:
         if target.card is not None:
             cards.devices_in_use(target.board, target.card)  # a card that is not the user's is refused early
         if target.timer == "model" and not op.on_host:
-            self._environment = mock.environment(target.board)
+            self._environment = mock.environment(target.board, target.dispatch)
             self._configs_per_cache = MOCK_CONFIGS
         elif not op.on_host and not stand_in():
             self._environment = self._card_environment()
