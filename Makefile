@@ -61,7 +61,7 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 bench: $(READY)
-	for part in "runtime.py imports" "runtime.py one_chip" "runtime.py mesh" scale.py; do \
+	for part in "runtime.py imports" "runtime.py one_chip" "runtime.py mesh" scale.py growth.py; do \
 		$(BIN)/python benchmarks/$$part || missed=1; done; exit $${missed:-0}
 
 audit: $(READY)

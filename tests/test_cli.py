@@ -195,9 +195,9 @@ def test_a_model_sweep_is_judged_by_ttnn_and_marked_as_modelled(cli, tmp_path):
     assert cli("sweep", SMOKE, "--board", "N150", "--timer", "model", "--max-configs", 3, "--out", tmp_path)[0] == 0
     rows = store.read([tmp_path])
     assert len(rows) == 3 * len(spec.load(SMOKE).problems)
-    assert rows.select("status", "measured", "board", "format").unique().rows() == [("ok", False, "n150", 1)]
+    assert rows.select("status", "measured", "board", "format").unique().rows() == [("ok", False, "n150", store.FORMAT)]
     assert rows["ttnn_version"][0].count(".") == 2
-    store.write(tmp_path / "newer.parquet", rows.with_columns(format=pl.lit(2)))
+    store.write(tmp_path / "newer.parquet", rows.with_columns(format=pl.lit(store.FORMAT + 1)))
     assert_one_line(cli("train", tmp_path, "--out", tmp_path / "model"), "upgrade mmtune")
 
 

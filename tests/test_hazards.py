@@ -338,3 +338,9 @@ def test_a_reshard_changes_no_value(ttnn, device, shards):
 def test_a_repeat_changes_no_value(ttnn, device, dtype):
     tensor, values = dirty(ttnn, device, (1, 40, 70), dtype, ttnn.DRAM_MEMORY_CONFIG, seed=0)
     assert error(ttnn, repeated(tensor, [3, 1, 1]), values.repeat(3, 1, 1)) == 0
+
+
+def test_the_default_is_not_given_a_transpose_and_a_bias_in_l1():
+    problem = Problem(1417, 30, 3304, a_mem="l1", transpose_a=True, bias="fp32")
+    broken = MATMUL.broken_rules(problem, BOARDS["n150"], {"family": "default"})
+    assert [rule.name for rule in broken] == ["default_transposes"]

@@ -67,9 +67,11 @@ def test_the_gate_tells_lost_precision_from_a_wrong_value(op, statuses):
 
 
 def test_an_inaccurate_row_outranks_an_earlier_pass_and_denies_nothing(tmp_path):
-    passed = {"id": "one", "op": "matmul", "samples_ns": [1.0, 1.0], "time_ns": 1.0}
+    row = vars(board_named("n150")) | {"id": "one", "op": "matmul", "problem": "{}", "config": "{}", "problem_id": "p"}
+    row |= {"measured": True, "time_kind": "host", "source": "test"}
+    passed = row | {"samples_ns": [1.0, 1.0], "time_ns": 1.0}
     store.write(tmp_path / "old.parquet", store.frame([passed]))
-    store.write(tmp_path / "new.parquet", store.frame([{"id": "one", "op": "matmul", "status": "inaccurate"}]))
+    store.write(tmp_path / "new.parquet", store.frame([row | {"status": "inaccurate"}]))
     (status,) = store.read([tmp_path])["status"]
     assert status == "inaccurate"
     assert status not in store.FAILED

@@ -125,10 +125,9 @@ def export(
 
     frozen = exported(model, chip and arch_named(chip))
     frozen.save(out)
-    print(
-        f"{out}: {frozen.op} on {' and '.join(frozen.constants)}, "
-        f"{len(frozen.winners)} measured picks, {out.stat().st_size:,} bytes"
-    )
+    chips = " and ".join(frozen.constants)
+    report = print if out.is_file() else say  # An artifact that is streamed may be on stdout.
+    report(f"{out}: {frozen.op} on {chips}, {len(frozen.winners)} measured picks, {len(frozen.to_bytes()):,} bytes")
 
 
 def predict(

@@ -166,7 +166,8 @@ def sweep(
 
 def _blames_host(row: dict[str, Any]) -> bool:
     """Tell whether an older sweep stored a fault of the host, such as a full disk, as if ttnn refused the config."""
-    return row["status"] == "refused" and is_host_fault(row["detail"])
+    # It cut a compiler's log short, so the cause of a failed build may be missing. Such a config is tried again too.
+    return row["status"] == "refused" and ("build failed" in row["detail"] or is_host_fault(row["detail"]))
 
 
 def _count_verdicts(rows: Rows) -> int:

@@ -117,6 +117,14 @@ def transposes(p: Problem, chip: Chip, c: Table) -> Any:
     return a & b & fused & (c.family != MULTICORE)
 
 
+@rule("the default takes a transpose and a bias only in DRAM: elsewhere it may transpose by a copy, and then fails")
+def default_transposes(p: Problem, chip: Chip, c: Table) -> Any:
+    if not p.bias or not (p.transpose_a or p.transpose_b):
+        return True
+    stays_in_l1 = any(memory.buffer == "L1" and not memory.sharded for memory in (p.a, p.b, p.out))
+    return not stays_in_l1 or c.is_default == 0
+
+
 @rule("the bias is fused ahead of the activation: not by Reuse, with a batched B, or in fp32 by minimal_matmul")
 def epilogue(p: Problem, chip: Chip, c: Table) -> Any:
     if not (p.bias or p.activation):
