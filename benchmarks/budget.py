@@ -14,7 +14,7 @@ from mmtune import ops, store
 from mmtune.learn.evaluate import DENSE, geomean
 from mmtune.ops.base import ABOUT_VALUES
 from mmtune.ops.chip import BOARDS
-from mmtune.runtime import selector
+from mmtune.selector import picker
 from mmtune.sweep import spec
 
 OP = ops.get("matmul")
@@ -52,7 +52,7 @@ def on_silicon(folder):
 
 
 def best_ns(problem, chip, ignoring=()):
-    return selector.decide(OP, problem, chip, among=OP.space(problem, chip, ignoring)).predicted_ns
+    return picker.decide(OP, problem, chip, among=OP.space(problem, chip, ignoring)).predicted_ns
 
 
 def by_the_model(board):

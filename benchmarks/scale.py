@@ -13,7 +13,7 @@ import numpy as np
 from mmtune import ops, store
 from mmtune.ops.base import to_json
 from mmtune.ops.chip import BOARDS
-from mmtune.runtime import ranker
+from mmtune.selector import ranker
 
 ROWS_A_PROBLEM, ROWS_A_FILE = 100, 10_000
 

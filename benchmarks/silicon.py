@@ -10,9 +10,9 @@ from matplotlib.figure import Figure
 
 from mmtune import ops, store
 from mmtune.learn import dataset, evaluate, train
+from mmtune.measure.search import winner
 from mmtune.ops.base import ABOUT_VALUES
-from mmtune.runtime import ranker, settings
-from mmtune.runtime.search import winner
+from mmtune.selector import ranker, settings
 from mmtune.sweep import run, runners
 from mmtune.sweep.supervisor import Target
 

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mmtune import mock
-    from mmtune.layers.einsum import einsum
-    from mmtune.layers.scaled import scaled_matmul
-    from mmtune.runtime.advice import Advice
+    from mmtune.frontends.einsum import einsum
+    from mmtune.frontends.patch import patched
+    from mmtune.frontends.scaled import scaled_matmul
+    from mmtune.plan.advice import Advice
     from mmtune.runtime.api import advise, explain, invalidate, linear, matmul, place, redistribute
-    from mmtune.runtime.decision import Decision
-    from mmtune.runtime.patch import patched
     from mmtune.runtime.selected import select
+    from mmtune.selector.decision import Decision
 
 __version__ = "0.1.0"
 __all__ = [
@@ -32,11 +32,11 @@ __all__ = [
 ]
 _NEEDING_TTNN = {
     **dict.fromkeys(("matmul", "linear", "explain", "advise", "place", "invalidate", "redistribute"), "runtime.api"),
-    "patched": "runtime.patch",
-    "einsum": "layers.einsum",
-    "scaled_matmul": "layers.scaled",
+    "patched": "frontends.patch",
+    "einsum": "frontends.einsum",
+    "scaled_matmul": "frontends.scaled",
 }
-_HOMES = _NEEDING_TTNN | {"Decision": "runtime.decision", "Advice": "runtime.advice", "select": "runtime.selected"}
+_HOMES = _NEEDING_TTNN | {"Decision": "selector.decision", "Advice": "plan.advice", "select": "runtime.selected"}
 
 
 def __getattr__(name: str) -> Any:

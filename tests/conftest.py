@@ -63,8 +63,11 @@ def ttnn(device):
     """The real ttnn, with a device open and no picks remembered."""
     import ttnn
 
+    from mmtune.measure import tune
     from mmtune.ops import resources
-    from mmtune.runtime import local, plan, settings, tune, warm
+    from mmtune.plan import planner as plan
+    from mmtune.runtime import local, warm
+    from mmtune.selector import settings
 
     local.forget()
     warm.forget()
@@ -89,7 +92,7 @@ def shadow(ttnn, device):
 def cli(capsys, monkeypatch):
     """Run the command in this process. Returns its exit code, stdout and stderr."""
     from mmtune.cli import main
-    from mmtune.runtime import settings as runtime_settings
+    from mmtune.selector import settings as runtime_settings
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["mmtune", *map(str, arguments)])
@@ -111,7 +114,7 @@ def python(code, **environment):
 @pytest.fixture(scope="session")
 def published(tmp_path_factory):
     """A folder with the published timings imported."""
-    from mmtune.sweep.importer import import_files
+    from mmtune.importers.importer import import_files
 
     folder = tmp_path_factory.mktemp("published")
     import_files([PUBLISHED], folder)

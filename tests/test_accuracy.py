@@ -14,12 +14,14 @@ from problems import MATMUL, sample
 from mmtune import store
 from mmtune.errors import AccuracyError, InputError, NoConfigError
 from mmtune.learn import model
+from mmtune.measure import tune
 from mmtune.ops.base import to_json
 from mmtune.ops.chip import BOARDS
 from mmtune.ops.matmul import Problem, accuracy
 from mmtune.ops.matmul.candidate import MINIMAL, TWO_D
-from mmtune.runtime import advice, selector, settings, tune
-from mmtune.runtime.artifact import entry_key
+from mmtune.plan import advice
+from mmtune.selector import picker, settings
+from mmtune.selector.artifact import entry_key
 
 P150, N150 = BOARDS["p150"], BOARDS["n150"]
 DECODE = Problem(32, 8192, 256, b_dtype="bfp8")
@@ -63,7 +65,7 @@ def test_no_pick_is_over_the_default_budget(chip):
         for each in (problem, replace(problem, fp32_dest_acc=None, packer_l1_acc=None, fidelity="")):
             try:
                 concrete = MATMUL.concrete(each, chip)
-                decision = selector.decide(MATMUL, concrete, MATMUL.loaded(concrete, chip))
+                decision = picker.decide(MATMUL, concrete, MATMUL.loaded(concrete, chip))
             except (InputError, NoConfigError) as error:
                 assert "L1" in str(error)
                 continue
@@ -75,8 +77,8 @@ def test_no_pick_is_over_the_default_budget(chip):
 
 
 def test_a_big_k_block_gets_fp32_accumulation_unless_the_caller_gave_a_compute_config():
-    free = selector.decide(MATMUL, DECODE, P150)
-    bound = selector.decide(MATMUL, DECODE.with_fixed_precision(), P150)
+    free = picker.decide(MATMUL, DECODE, P150)
+    bound = picker.decide(MATMUL, DECODE.with_fixed_precision(), P150)
     assert free.config["compute"] == {"fp32_dest_acc_en": True}
     assert "fp32_dest_acc_en=True" in free.code
     assert "fp32_dest_acc_en=False" in bound.code
@@ -86,7 +88,7 @@ def test_a_big_k_block_gets_fp32_accumulation_unless_the_caller_gave_a_compute_c
 
 @pytest.mark.parametrize("chip", [P150, N150], ids=lambda chip: chip.board)
 def test_no_accuracy_is_given_up_for_a_gain_within_the_cost_models_error(chip):
-    decision = selector.decide(MATMUL, Problem(21, 768, 50257), chip)
+    decision = picker.decide(MATMUL, Problem(21, 768, 50257), chip)
     assert decision.predicted_error <= decision.plain_error
 
 
@@ -110,7 +112,7 @@ def test_every_candidate_survives_being_written_as_a_config():
 
 def test_max_error_moves_the_fidelity_either_way():
     problem = Problem(4096, 4096, 4096)
-    loose, plain, tight = (selector.decide(MATMUL, replace(problem, max_error=e), P150) for e in (0.05, None, 0.002))
+    loose, plain, tight = (picker.decide(MATMUL, replace(problem, max_error=e), P150) for e in (0.05, None, 0.002))
     assert loose.config["compute"]["math_fidelity"] == "LoFi"
     assert tight.config["compute"] == {"fp32_dest_acc_en": True, "math_fidelity": "HiFi3"}
     assert loose.predicted_ns < plain.predicted_ns < tight.predicted_ns
@@ -118,7 +120,7 @@ def test_max_error_moves_the_fidelity_either_way():
 
 
 def test_max_error_keeps_a_callers_compute_config():
-    decision = selector.decide(MATMUL, Problem(4096, 4096, 4096, fidelity="HiFi2", max_error=0.05), P150)
+    decision = picker.decide(MATMUL, Problem(4096, 4096, 4096, fidelity="HiFi2", max_error=0.05), P150)
     assert "compute" not in decision.config
 
 
@@ -126,11 +128,11 @@ def test_max_error_keeps_a_callers_compute_config():
 def test_an_error_that_nothing_meets_names_the_best_that_is_possible(fields):
     problem = Problem(256, 4096, 256, **fields)
     with pytest.raises(AccuracyError) as caught:
-        selector.decide(MATMUL, replace(problem, max_error=1e-4), P150)
+        picker.decide(MATMUL, replace(problem, max_error=1e-4), P150)
     best = float(re.search(r"possible is ([\d.]+);", str(caught.value))[1])
-    assert selector.decide(MATMUL, replace(problem, max_error=best), P150).predicted_error <= best
+    assert picker.decide(MATMUL, replace(problem, max_error=best), P150).predicted_error <= best
     with pytest.raises(AccuracyError):
-        selector.decide(MATMUL, replace(problem, max_error=0.89 * best), P150)
+        picker.decide(MATMUL, replace(problem, max_error=0.89 * best), P150)
 
 
 @pytest.mark.parametrize("value", [0, -1, 1, float("nan"), "0.01", True])
@@ -160,7 +162,7 @@ def test_a_call_that_ttnn_refuses_is_judged_against_its_call_on_copies_in_dram()
 
 @pytest.mark.parametrize("a_mem", ["L1_BLOCK_SHARDED:4x1 on 14", "L1_ND_SHARDED", "DRAM_HEIGHT_SHARDED:2x7 on 4/4"])
 def test_shards_that_no_config_lines_up_with_have_a_budget_too(a_mem):
-    decision = selector.decide(MATMUL, Problem(200, 197, 150, a_mem=a_mem), P150)
+    decision = picker.decide(MATMUL, Problem(200, 197, 150, a_mem=a_mem), P150)
     assert decision.predicted_error <= 1.3 * decision.plain_error
 
 
@@ -174,7 +176,7 @@ def test_a_winner_from_before_the_budget_is_used_only_within_it(config, basis):
         fingerprint=MATMUL.fingerprint(),
         winners={entry_key(P150.key, to_json(stored)): winner},
     )
-    swept = selector.decide(MATMUL, DECODE, P150, artifact)
+    swept = picker.decide(MATMUL, DECODE, P150, artifact)
     assert (swept.basis, "error_budget" in swept.reason) == (basis, basis == "predicted")
 
     path = tune.entry_path(MATMUL, stored, P150)

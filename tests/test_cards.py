@@ -9,8 +9,8 @@ import pytest
 
 from mmtune import ops, store
 from mmtune.errors import HostFaultError, InputError
+from mmtune.measure.bench import Bench
 from mmtune.ops.chip import BOARDS
-from mmtune.runtime.bench import Bench
 from mmtune.sweep import cards, cluster, host_faults, supervisor
 from mmtune.sweep.supervisor import Failure, Supervisor, Target
 

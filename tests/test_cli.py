@@ -204,7 +204,7 @@ def test_a_model_sweep_is_judged_by_ttnn_and_marked_as_modelled(cli, tmp_path):
 def test_retrain_without_a_card_checks_the_rules_and_says_what_it_could_not_do(cli, tmp_path):
     from dataclasses import replace
 
-    from mmtune.runtime import settings
+    from mmtune.selector import settings
 
     old = tmp_path / "old.mmtune"
     replace(settings.artifact_for("matmul", "blackhole"), fingerprint="0.1.0+abc").save(old)

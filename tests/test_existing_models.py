@@ -16,7 +16,8 @@ from mmtune import store
 from mmtune.ops.base import to_json
 from mmtune.ops.chip import BOARDS
 from mmtune.ops.matmul import Problem
-from mmtune.runtime import advice, ranker, settings
+from mmtune.plan import advice
+from mmtune.selector import ranker, settings
 from mmtune.sweep import spec
 
 

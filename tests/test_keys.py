@@ -9,10 +9,11 @@ from problems import MATMUL
 from mmtune import ops
 from mmtune.errors import InputError
 from mmtune.files import cache_folder, digest
+from mmtune.measure import tune
 from mmtune.ops.base import to_json
 from mmtune.ops.chip import BOARDS
 from mmtune.ops.matmul import Problem
-from mmtune.runtime import artifact, selector, settings, tune
+from mmtune.selector import artifact, picker, settings
 
 N300, T3K = BOARDS["n300"], BOARDS["t3k"]
 PROBLEM = Problem(512, 512, 512)
@@ -20,10 +21,10 @@ FACTS = {"time_ns": 5e4, "noise": 0.02, "ties": 0, "timed": 9, "space_size": 500
 
 
 def test_a_hang_on_one_card_is_denied_on_the_whole_machine():
-    config = selector.decide(MATMUL, PROBLEM, T3K).config
+    config = picker.decide(MATMUL, PROBLEM, T3K).config
     denied = {artifact.entry_key(N300.key, to_json(PROBLEM)): [config]}
     swept = replace(settings.artifact_for("matmul", T3K.arch), denied=denied)
-    assert selector.decide(MATMUL, PROBLEM, T3K, swept).config != config
+    assert picker.decide(MATMUL, PROBLEM, T3K, swept).config != config
 
 
 def test_a_collectives_winner_stays_with_its_board():

@@ -12,7 +12,7 @@ from problems import MATMUL
 from mmtune import store
 from mmtune.errors import InputError
 from mmtune.learn import boost, calibrate, dataset, evaluate, train
-from mmtune.runtime import artifact, ranker, settings
+from mmtune.selector import artifact, ranker, settings
 
 
 @pytest.fixture(scope="module")
@@ -175,8 +175,8 @@ def test_predict_keeps_the_rows_ignores_the_times_and_marks_what_it_cant_score(c
 
 
 def test_predict_puts_last_what_mmtune_would_never_run(cli, tmp_path):
+    from mmtune.importers import sheet, tables
     from mmtune.ops.base import to_json
-    from mmtune.sweep import sheet, tables
 
     def predicted(rows, *more):
         with (tmp_path / "in.csv").open("w", newline="") as file:

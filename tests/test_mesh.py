@@ -66,7 +66,8 @@ def pairs(device, a_dims, b_dims):
 @pytest.mark.sim
 @pytest.mark.parametrize("batched_b", [False, True])
 def test_every_plan_for_every_pair_of_placements(ttnn, device, shadow, batched_b):
-    from mmtune.runtime import api, plan
+    from mmtune.plan import planner as plan
+    from mmtune.runtime import api
 
     chips = device.get_num_devices()
     size = 32 * min(chips, 8)
@@ -240,7 +241,7 @@ def test_every_setting_of_a_collective_and_semaphores_made_once(ttnn, device, sh
 def test_a_fused_op_is_picked_only_when_measured_and_only_on_a_ring(
     ttnn, device, shadow, tmp_path, monkeypatch, request, kind
 ):
-    from mmtune.runtime import artifact, ranker
+    from mmtune.selector import artifact, ranker
 
     if tuple(device.shape) != (1, 8):
         pytest.skip("the fused ops take a ring of chips")
@@ -269,7 +270,8 @@ def test_a_fused_op_is_picked_only_when_measured_and_only_on_a_ring(
 
 def run_with_roles(roles, a, b, **keywords):
     """Run the plan that splits the product in this way, whether or not it is the best."""
-    from mmtune.runtime import api, plan
+    from mmtune.plan import planner as plan
+    from mmtune.runtime import api
 
     call, device = api.call_for(a, b, **keywords)
     call = copy.copy(call)
@@ -287,7 +289,7 @@ def split_on_k(ttnn, device, M, N, dtype=None):
 @needs_fabric
 @pytest.mark.parametrize(("N", "where"), [(256, "replicate"), (256, (None, -1)), (7, "replicate")])
 def test_fp32_accumulation_reaches_the_sum_over_chips(ttnn, device, shadow, N, where):
-    from mmtune.runtime.placement import PARTIAL
+    from mmtune.plan.placement import PARTIAL
 
     x, w, expected = split_on_k(ttnn, device, 32, N)
     compute = ttnn.WormholeComputeKernelConfig(math_fidelity=ttnn.MathFidelity.HiFi2, fp32_dest_acc_en=True)

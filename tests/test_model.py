@@ -14,8 +14,8 @@ from mmtune import store
 from mmtune.ops.base import ABOUT_VALUES
 from mmtune.ops.chip import BOARDS
 from mmtune.ops.matmul import Problem
-from mmtune.runtime import ranker, selector
-from mmtune.runtime.settings import artifact_for
+from mmtune.selector import picker, ranker
+from mmtune.selector.settings import artifact_for
 
 tile_counts = st.integers(1, 256).map(lambda tiles: 32 * tiles)
 dtypes = st.sampled_from(["bf16", "bfp8", "bfp4", "fp32"])
@@ -24,7 +24,7 @@ chips = st.sampled_from([BOARDS[name] for name in ("n150", "p100", "p150")])
 
 
 def decide(problem, chip):
-    return selector.decide(MATMUL, problem, chip)
+    return picker.decide(MATMUL, problem, chip)
 
 
 @settings(max_examples=40)

@@ -17,7 +17,7 @@ from mmtune.errors import InputError
 from mmtune.learn import refresh
 from mmtune.ops import build
 from mmtune.ops.chip import ttnn_version
-from mmtune.runtime import artifact
+from mmtune.selector import artifact
 from mmtune.sweep import card_check, spec
 from mmtune.sweep.supervisor import Target
 

@@ -16,8 +16,9 @@ from conftest import ROOT, python
 import mmtune
 from mmtune import ops, store
 from mmtune.errors import FallbackWarning
+from mmtune.importers import importer
 from mmtune.learn import dataset, evaluate, train
-from mmtune.sweep import audit, importer, spec
+from mmtune.sweep import audit, spec
 
 SMOKE = ROOT / "sweeps/smoke.toml"
 

@@ -8,12 +8,14 @@ import torch
 
 import mmtune
 from mmtune import ops
+from mmtune.checks import plan_op
 from mmtune.errors import AccuracyError, InputError
 from mmtune.ops.chip import board_named
 from mmtune.ops.matmul import Problem, budget
-from mmtune.runtime import limits, plan, plan_op
-from mmtune.runtime.placement import PARTIAL, REPLICATED, Mesh
-from mmtune.runtime.plan import Operand, Request
+from mmtune.plan import limits
+from mmtune.plan import planner as plan
+from mmtune.plan.placement import PARTIAL, REPLICATED, Mesh
+from mmtune.plan.planner import Operand, Request
 
 
 def values(*shape):

@@ -9,12 +9,13 @@ from problems import MATMUL, call, loaded, one_of_each_family, sample
 
 import mmtune
 from mmtune.errors import FallbackError, FallbackWarning, NoConfigError
+from mmtune.measure import gate
 from mmtune.ops.base import to_json
 from mmtune.ops.chip import chip_of
 from mmtune.ops.matmul import Problem
 from mmtune.ops.tensors import fill_l1
-from mmtune.runtime import gate, selector, settings
-from mmtune.runtime.artifact import entry_key
+from mmtune.selector import picker, settings
+from mmtune.selector.artifact import entry_key
 
 pytestmark = pytest.mark.device
 PRODUCTS = ("matmul", "linear", "minimal_matmul")
@@ -161,11 +162,11 @@ def test_small_tiles_are_left_to_ttnn(ttnn, device):
 
 def test_a_refused_pick_is_an_error_when_strict_and_one_warning_when_not(ttnn, device, monkeypatch):
     a, b = operands(device, 1024, 1024, 1024)
-    real = selector.decide
+    real = picker.decide
     bad = {"family": "minimal", "compute_with_storage_grid_size": [1, 1], "M_block_size": 1, "K_block_size": 1}
     bad |= {"N_block_size": 1, "subblock_h": 1, "subblock_w": 1}
     monkeypatch.setattr(
-        selector, "decide", lambda *a, **k: real(*a, **k) if k.get("exclude") else replace(real(*a, **k), config=bad)
+        picker, "decide", lambda *a, **k: real(*a, **k) if k.get("exclude") else replace(real(*a, **k), config=bad)
     )
     with pytest.raises(FallbackError, match="2x2"):
         mmtune.matmul(a, b)
@@ -187,7 +188,7 @@ def test_a_measured_winner_beats_the_ranker_unless_stale_or_denied(ttnn, device)
     problem, chip = Problem(1024, 1024, 1024), chip_of(device)
     shipped, key = settings.artifact_for("matmul", chip.arch), entry_key(chip.key, to_json(problem))
     shipped = replace(shipped, fingerprint=MATMUL.fingerprint())
-    predicted = selector.decide(MATMUL, problem, chip, shipped)
+    predicted = picker.decide(MATMUL, problem, chip, shipped)
     config = predicted.runners_up[-1][0]
     entry = {
         "config": config,
@@ -199,25 +200,25 @@ def test_a_measured_winner_beats_the_ranker_unless_stale_or_denied(ttnn, device)
         "fingerprint": shipped.fingerprint,
     }
     swept = replace(shipped, winners={key: entry})
-    decision = selector.decide(MATMUL, problem, chip, swept)
+    decision = picker.decide(MATMUL, problem, chip, swept)
     assert (decision.basis, decision.config) == ("measured", config)
     assert decision.reason == "the fastest of 9 timed out of 500, with 2.0% noise"
-    assert selector.decide(MATMUL, problem, replace(chip, board="another"), swept).basis == "measured"
+    assert picker.decide(MATMUL, problem, replace(chip, board="another"), swept).basis == "measured"
     with pytest.warns(UserWarning, match="--dispatch") as caught:
-        other_grid = [selector.decide(MATMUL, problem, replace(chip, grid_y=6), swept) for _ in range(2)]
+        other_grid = [picker.decide(MATMUL, problem, replace(chip, grid_y=6), swept) for _ in range(2)]
     assert (len(caught), other_grid[0].basis) == (1, "predicted")
-    assert selector.decide(MATMUL, problem, replace(chip, l1_bytes=20_000), swept).basis != "measured"
+    assert picker.decide(MATMUL, problem, replace(chip, l1_bytes=20_000), swept).basis != "measured"
     assert (
-        selector.decide(MATMUL, problem, chip, replace(shipped, denied={key: [predicted.config]})).config
+        picker.decide(MATMUL, problem, chip, replace(shipped, denied={key: [predicted.config]})).config
         != predicted.config
     )
     with pytest.warns(UserWarning, match="mmtune doctor") as caught:
-        stale = [selector.decide(MATMUL, problem, chip, replace(swept, fingerprint="0.1+0")) for _ in range(2)]
+        stale = [picker.decide(MATMUL, problem, chip, replace(swept, fingerprint="0.1+0")) for _ in range(2)]
     assert (len(caught), stale[0].basis) == (1, "predicted")
 
 
 def test_the_trace_timer_loads_the_program_before_it_captures(ttnn, device, monkeypatch):
-    from mmtune.runtime import timers
+    from mmtune.measure import timers
 
     def stop(*_, **__):  # a real capture crashes a mock board
         raise InterruptedError(device.num_program_cache_entries())
@@ -235,7 +236,7 @@ def test_the_gate_has_a_baseline_where_only_the_default_is_valid(device):
 
 
 def test_the_gate_sees_that_a_mock_board_computes_nothing(ttnn, device):
-    from mmtune.runtime.bench import Bench
+    from mmtune.measure.bench import Bench
 
     status, _ = Bench(MATMUL, Problem(64, 64, 64), device, with_values=True).check({"family": "default"})
     assert status != "ok"

@@ -14,10 +14,11 @@ from problems import MATMUL
 
 from mmtune import store
 from mmtune.learn import dataset, train
+from mmtune.measure import statistics
+from mmtune.measure.search import Search, neighbours, winner
 from mmtune.ops import Table
 from mmtune.ops.matmul import Problem
-from mmtune.runtime import ranker, statistics
-from mmtune.runtime.search import Search, neighbours, winner
+from mmtune.selector import ranker
 from mmtune.sweep import run, runners, spec, verify
 from mmtune.sweep.supervisor import Target
 
@@ -106,7 +107,7 @@ def kinds_of(p):
 def test_swept_picks_pass_verify_and_planted_ones_fail(published, model, capsys):
     """As on a card: sweep, train, then verify with fresh noise."""
     from mmtune.learn.model import with_entries
-    from mmtune.runtime.artifact import load
+    from mmtune.selector.artifact import load
 
     recorded, covered, caught = with_configs(published, 5), set(), 0
     runner, swept = replay(recorded, load(model)), []
@@ -134,7 +135,8 @@ def test_verify_prints_a_table_writes_json_and_fails_the_gate(cli, published, tm
     from dataclasses import replace
 
     from mmtune.ops.base import to_json
-    from mmtune.runtime import artifact, record, settings
+    from mmtune.runtime import record
+    from mmtune.selector import artifact, settings
 
     rows = with_configs(published, 100)
     slow = rows.sort("time_ns").row(-100, named=True)

@@ -9,11 +9,12 @@ import torch
 from problems import MATMUL, call, loaded, one_of_each_family
 
 import mmtune
+from mmtune.measure import gate, timers
+from mmtune.measure.bench import Bench
 from mmtune.ops.chip import chip_of, stand_in
 from mmtune.ops.matmul import Problem, realistic
 from mmtune.ops.matmul.candidate import FAMILIES
-from mmtune.runtime import gate, ranker, settings, timers
-from mmtune.runtime.bench import Bench
+from mmtune.selector import ranker, settings
 
 pytestmark = [pytest.mark.sim, pytest.mark.card]
 SHARDS = {"a_mem": "l1_width", "b_mem": "dram_width", "out_mem": "l1_width"}

@@ -16,7 +16,8 @@ from mmtune.learn import dataset, model
 from mmtune.ops.base import to_json
 from mmtune.ops.chip import board_named
 from mmtune.ops.matmul import Problem
-from mmtune.runtime import ranker, record
+from mmtune.runtime import record
+from mmtune.selector import ranker
 from mmtune.sweep import run, runners, spec
 from mmtune.sweep.supervisor import Failure, Target
 

@@ -13,7 +13,7 @@ import pytest
 from conftest import python
 
 from mmtune import ops, store
-from mmtune.runtime import artifact
+from mmtune.selector import artifact
 from mmtune.sweep import supervisor
 
 
@@ -128,7 +128,7 @@ def test_two_sweeps_share_a_folder(faulty, tmp_path):
 
 
 def test_nothing_passes_without_a_baseline(faulty, monkeypatch):
-    from mmtune.runtime.bench import Bench
+    from mmtune.measure.bench import Bench
 
     op = ops.get("faulty")
     problem = op.problem_type(4, faults=True)
@@ -143,7 +143,7 @@ TUNE = """
 from concurrent.futures import ThreadPoolExecutor
 from mmtune import ops
 from mmtune.ops.chip import CPU
-from mmtune.runtime import tune
+from mmtune.measure import tune
 op = ops.get("faulty")
 decisions = list(ThreadPoolExecutor(3).map(lambda _: tune.decide(op, op.problem_type(5), CPU, None), range(3)))
 print(*{(d.basis, d.config["knob"]) for d in decisions})
@@ -212,8 +212,8 @@ def test_a_failure_outlasts_a_merge_but_not_a_build_that_mends_it(cli, faulty, t
 
 @pytest.mark.parametrize("damage", [{}, {"config": None}, {"config": {"knib": 1}}, {"noise": None}, {"timed": "x"}])
 def test_a_damaged_tune_entry_counts_as_none(faulty, tmp_path, monkeypatch, damage):
+    from mmtune.measure import tune
     from mmtune.ops.chip import CPU
-    from mmtune.runtime import tune
 
     op, path = ops.get("faulty"), tmp_path / "entry.json"
     entry = {"config": {"knob": 1}, "time_ns": 5.0, "noise": 0.01, "ties": 0, "timed": 6, "space_size": 8}

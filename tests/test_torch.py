@@ -83,7 +83,8 @@ def test_torchs_own_samples(ttnn, device, shadow):
 def test_every_route_for_a_broadcast(ttnn, device, shadow):
     import copy
 
-    from mmtune.runtime import api, plan
+    from mmtune.plan import planner as plan
+    from mmtune.runtime import api
 
     for sizes, routes, repeats in (
         (([40, 64], [3, 64, 96]), 2, 0),

@@ -13,11 +13,11 @@ from conftest import ROOT
 from problems import MATMUL
 
 from mmtune import store
+from mmtune.measure import gate
+from mmtune.measure.bench import Bench
 from mmtune.ops import Op, Table
 from mmtune.ops.chip import board_named
 from mmtune.ops.matmul import Problem
-from mmtune.runtime import gate
-from mmtune.runtime.bench import Bench
 from mmtune.sweep import spec, supervisor, values
 
 SPEC = ROOT / "sweeps/values.toml"

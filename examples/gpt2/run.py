@@ -16,11 +16,12 @@ import torch
 
 import mmtune
 from mmtune import ops
+from mmtune.checks.plan_op import mesh_named
 from mmtune.errors import InputError
+from mmtune.measure import timers
 from mmtune.ops.chip import board_named, chip_of, stand_in
 from mmtune.ops.device import open_board
-from mmtune.runtime import selector, timers
-from mmtune.runtime.plan_op import mesh_named
+from mmtune.selector import picker
 from mmtune.sweep.supervisor import has_card
 
 PROMPT = "The Eiffel Tower is a wrought-iron lattice tower on the Champ de Mars in Paris,"
@@ -44,7 +45,7 @@ def default_ns(a: Any, b: Any, bias: Any = None, transpose_b: bool = False) -> f
     from mmtune.runtime.local import Options, problem_of
 
     problem = problem_of(a, b, bias, Options(transpose_b=transpose_b))
-    return selector.decide(ops.get("matmul"), problem, chip_of(a.device()), keep_default="baseline").predicted_ns
+    return picker.decide(ops.get("matmul"), problem, chip_of(a.device()), keep_default="baseline").predicted_ns
 
 
 class Runner:

@@ -8,15 +8,16 @@ from typing import Annotated, Any
 
 import typer
 
-from mmtune import ops
+from mmtune import frontends, ops
 from mmtune.cli.common import ArtifactFile, AsJson, microseconds, print_json, print_table, say
 from mmtune.errors import InputError, NoConfigError
 from mmtune.files import check_output, write_atomically
 from mmtune.ops.base import to_json
 from mmtune.ops.chip import require_ttnn
 from mmtune.ops.matmul.config import with_shards_of
-from mmtune.runtime import ranker, record, selector, settings
-from mmtune.runtime.advice import MIN_GAIN
+from mmtune.plan.advice import MIN_GAIN
+from mmtune.runtime import record
+from mmtune.selector import picker, ranker, settings
 
 _SPEC_HEADER = "# The matmuls of a profile, most called first.\n"
 
@@ -29,7 +30,7 @@ def advise(
     artifact: ArtifactFile = None,
 ) -> None:
     """List a profiled model's matmuls by the time to be won."""
-    from mmtune.sweep import importer, sheet, tracy
+    from mmtune.importers import importer, sheet, tracy
 
     if spec:
         _check_replaceable(spec)
@@ -98,7 +99,7 @@ def _item(calls: Any, artifact_path: Path | None) -> dict[str, Any]:
     }
     try:
         as_run = with_shards_of(problem, chip, config)
-        pick = selector.decide(op, as_run, op.loaded(as_run, chip), artifact)
+        pick = picker.decide(op, as_run, op.loaded(as_run, chip), artifact)
     except (NoConfigError, InputError):
         return item | {"pick": None, "pick_predicted_ns": None, "to_win_ns": 0, "code": ""}
     # Where the model overrates the present time, it would overrate the gain, so the lower of the two is used.
@@ -118,6 +119,6 @@ def run(command: Annotated[list[str], typer.Argument(help="A Python program and 
     if not shutil.which(command[0]):
         raise InputError(f"can't run {command[0]!r}; give a program after `--`, such as `python model.py`")
     record.check()
-    startup = str(Path(record.__file__).with_name("startup"))
+    startup = str(Path(frontends.__file__).with_name("startup"))
     path = os.pathsep.join(filter(None, [startup, os.environ.get("PYTHONPATH")]))
     os.execvpe(command[0], command, dict(os.environ) | {"PYTHONPATH": path})

@@ -8,14 +8,17 @@ import numpy as np
 import typer
 
 from mmtune import ops
+from mmtune.checks import plan_op
 from mmtune.cli.common import BOARD_NAMES, ArtifactFile, AsJson, microseconds, print_json, print_table
 from mmtune.errors import InputError, unknown
 from mmtune.ops import Chip, Config, Op
 from mmtune.ops.chip import CPU, MESH_SHAPES, board_named
 from mmtune.ops.device import check_mesh
 from mmtune.ops.tensors import memory_named
-from mmtune.runtime import advice, plan, plan_op, selector, settings
-from mmtune.runtime.decision import Decision
+from mmtune.plan import advice
+from mmtune.plan import planner as plan
+from mmtune.selector import picker, settings
+from mmtune.selector.decision import Decision
 
 Text = Annotated[str | None, typer.Option(show_default=False)]
 _LAYOUTS = "dram, l1, l1_height, l1_width, l1_block or dram_width."
@@ -81,7 +84,7 @@ def explain(
     elif (a_on, b_on, out_on, ring) != ("replicate", "host", None, False):
         raise InputError("--a-on, --b-on, --out-on and --ring are for matmul on a mesh; drop them, or use --board t3k")
     else:
-        decision = selector.decide(tuned, problem, tuned.loaded(problem, chip))
+        decision = picker.decide(tuned, problem, tuned.loaded(problem, chip))
         tips = advice.for_chip(problem, chip) if op == "matmul" else []
     problem, chip = decision.problem, decision.chip
     tuned = ops.get(decision.tuned_op)

@@ -10,7 +10,7 @@ from mmtune.cli.common import ArtifactFile, AsJson, Data, OpName, print_json, pr
 from mmtune.errors import InputError
 from mmtune.files import check_output, write_atomically
 from mmtune.ops.chip import arch_named
-from mmtune.runtime import artifact as artifacts
+from mmtune.selector import artifact as artifacts
 
 Model = Annotated[Path, typer.Argument(help="A folder that `train` wrote, or an artifact.")]
 Base = Annotated[
@@ -136,8 +136,8 @@ def predict(
     artifact: ArtifactFile = None,
 ) -> None:
     """Score the configs in a table. The times added are modelled."""
-    from mmtune.sweep.importer import describe
-    from mmtune.sweep.predict import predict as score
+    from mmtune.importers.importer import describe
+    from mmtune.learn.predict import predict as score
 
     text, unscored = score(table, artifact)
     write_atomically(out, text)

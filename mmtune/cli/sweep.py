@@ -24,9 +24,9 @@ from mmtune.cli.common import (
 )
 from mmtune.errors import InputError, unknown
 from mmtune.files import write_atomically
+from mmtune.measure.search import EFFORTS
 from mmtune.ops.chip import board_named
-from mmtune.runtime import settings
-from mmtune.runtime.search import EFFORTS
+from mmtune.selector import settings
 
 if TYPE_CHECKING:
     from mmtune.sweep.runners import Runner
@@ -133,7 +133,7 @@ def import_(
     out: Annotated[Path, typer.Option(help="The folder for the Parquet files.")],
 ) -> None:
     """Read timings that were taken elsewhere."""
-    from mmtune.sweep.importer import describe, import_files
+    from mmtune.importers.importer import describe, import_files
 
     for result in import_files(files, out):
         skipped = f"; skipped {result.skipped.total():,}: {describe(result.skipped)}" if result.skipped else ""

@@ -15,8 +15,8 @@ from mmtune.cli.sweep import AnyBoard, Card, Dispatch, Reset, Timeout, Timer
 from mmtune.errors import InputError
 from mmtune.ops import Op, build
 from mmtune.ops.chip import BOARDS, board_named, require_ttnn, stand_in, ttnn_version
-from mmtune.runtime import settings
-from mmtune.runtime.artifact import MODEL_FILE, Artifact
+from mmtune.selector import settings
+from mmtune.selector.artifact import MODEL_FILE, Artifact
 
 MATMUL = "matmul"
 RETRAIN_SPECS = ("llm-decode", "llm-prefill", "attention", "diffusion", "vision")
@@ -82,7 +82,7 @@ def _no_card() -> str:
 
 
 def _timers(on_card: bool) -> list[str]:
-    from mmtune.runtime.timers import has_profiler
+    from mmtune.measure.timers import has_profiler
 
     timers = ["replay"]
     if ttnn_version():

@@ -9,7 +9,7 @@ import numpy as np
 from mmtune.learn.calibrate import on_host, overheads_of, row_weights
 from mmtune.learn.dataset import Dataset
 from mmtune.ops.table import Array
-from mmtune.runtime.trees import Trees
+from mmtune.selector.trees import Trees
 
 ROUNDS = 300
 HUBER = 0.08

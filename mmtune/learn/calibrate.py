@@ -10,7 +10,7 @@ from scipy import optimize, sparse
 from mmtune.learn.dataset import Dataset
 from mmtune.ops import Table
 from mmtune.ops.table import Array
-from mmtune.runtime.artifact import Artifact
+from mmtune.selector.artifact import Artifact
 
 MAX_ROWS = 8000
 """Plenty for a few dozen constants."""

@@ -12,8 +12,8 @@ from mmtune.learn.calibrate import on_host, overheads_of
 from mmtune.learn.dataset import Dataset
 from mmtune.learn.train import Recipe, fit, predict
 from mmtune.ops.table import Array
-from mmtune.runtime.artifact import Artifact
-from mmtune.runtime.ranker import preference
+from mmtune.selector.artifact import Artifact
+from mmtune.selector.ranker import preference
 
 FOLDS = 5
 DENSE = 5

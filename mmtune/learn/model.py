@@ -14,11 +14,11 @@ from mmtune.errors import InputError
 from mmtune.files import digest, write_atomically
 from mmtune.learn import dataset
 from mmtune.learn.train import Recipe, fit
+from mmtune.measure.search import winner
 from mmtune.ops import Config, Op
 from mmtune.ops.base import ABOUT_VALUES, to_json
-from mmtune.runtime import artifact
-from mmtune.runtime.artifact import MODEL_FILE, Artifact, entry_key
-from mmtune.runtime.search import winner
+from mmtune.selector import artifact
+from mmtune.selector.artifact import MODEL_FILE, Artifact, entry_key
 
 BASE_FILE, EVALUATION_FILE = "base.mmtune", "evaluation.json"
 _HEADLINE = ("rows", "problems", "top1", "top3", "within_5_percent", "worst", "median_error")

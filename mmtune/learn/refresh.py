@@ -10,7 +10,7 @@ from mmtune.errors import InputError
 from mmtune.learn import dataset, evaluate, model
 from mmtune.learn.train import Recipe, predict
 from mmtune.ops import Op
-from mmtune.runtime.artifact import Artifact
+from mmtune.selector.artifact import Artifact
 
 TOLERANCE = 0.002
 """Of top-1. Less than this is one near-tie falling the other way."""

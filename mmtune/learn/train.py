@@ -10,9 +10,9 @@ from mmtune.learn.calibrate import calibrate
 from mmtune.learn.dataset import Dataset
 from mmtune.ops import Table
 from mmtune.ops.table import Array
-from mmtune.runtime import ranker
-from mmtune.runtime.artifact import Artifact
-from mmtune.runtime.trees import Trees
+from mmtune.selector import ranker
+from mmtune.selector.artifact import Artifact
+from mmtune.selector.trees import Trees
 
 MODELLED_WEIGHT = 0.02
 OLD_BUILD_WEIGHT = 0.25

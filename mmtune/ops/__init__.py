@@ -16,7 +16,6 @@ _BUILT_IN = {
     "matmul": "mmtune.ops.matmul:Matmul",
     "collective": "mmtune.ops.collective:Collective",
     "fused": "mmtune.ops.fused:Fused",
-    "mesh_plan": "mmtune.runtime.plan_op:MeshPlan",
 }
 
 

@@ -10,13 +10,15 @@ from mmtune.errors import InputError, ShapeError
 from mmtune.ops import resources
 from mmtune.ops.chip import chip_of
 from mmtune.ops.matmul.problem import checked_max_error
-from mmtune.runtime import advice, local, mesh, operands, plan, warm, weights
-from mmtune.runtime import placement as placing
-from mmtune.runtime.advice import Advice
+from mmtune.plan import advice
+from mmtune.plan import placement as placing
+from mmtune.plan import planner as plan
+from mmtune.plan.advice import Advice
+from mmtune.runtime import local, mesh, operands, warm, weights
 from mmtune.runtime.call import Call
-from mmtune.runtime.decision import Decision
 from mmtune.runtime.local import Options
 from mmtune.runtime.operands import is_torch
+from mmtune.selector.decision import Decision
 
 MAX_CALLS = 4096
 
@@ -67,7 +69,7 @@ def matmul(
         if _needs_gradient(input, other, bias):
             if out is not None:
                 raise RuntimeError("matmul(): functions with out=... arguments don't support automatic differentiation")
-            from mmtune.runtime.autograd import differentiable
+            from mmtune.frontends.autograd import differentiable
 
             return differentiable(input, other, bias, options, device, weight_dtype)
     return run(

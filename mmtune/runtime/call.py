@@ -10,13 +10,15 @@ from mmtune.errors import InputError, LabelError, ShapeError
 from mmtune.ops.chip import chip_of
 from mmtune.ops.matmul import Problem
 from mmtune.ops.tensors import dtype_named, is_block_float
-from mmtune.runtime import local, mesh, placement, plan, weights
-from mmtune.runtime.decision import Decision
+from mmtune.plan import placement
+from mmtune.plan import planner as plan
+from mmtune.plan.placement import REPLICATED, Placement
+from mmtune.plan.planner import Operand, Plan, Request
+from mmtune.runtime import local, mesh, weights
 from mmtune.runtime.local import Options
 from mmtune.runtime.operands import HOW_TO_OVERRIDE, Description
-from mmtune.runtime.placement import REPLICATED, Placement
-from mmtune.runtime.plan import Operand, Plan, Request
 from mmtune.runtime.weights import Form
+from mmtune.selector.decision import Decision
 
 
 class Call:

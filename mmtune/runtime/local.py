@@ -11,12 +11,16 @@ import ttnn
 
 from mmtune import ops
 from mmtune.errors import InputError, NoConfigError, first_line
+from mmtune.measure import tune
 from mmtune.ops.chip import chip_of, free_l1_bytes
 from mmtune.ops.matmul import Problem, launch
 from mmtune.ops.tensors import DRAM, TILE, Memory, tiles
-from mmtune.runtime import capture, limits, plan, record, selector, settings, tune
-from mmtune.runtime.decision import Decision
-from mmtune.runtime.shapes import matrix
+from mmtune.plan import limits
+from mmtune.plan import planner as plan
+from mmtune.plan.shapes import matrix
+from mmtune.runtime import capture, record
+from mmtune.selector import picker, settings
+from mmtune.selector.decision import Decision
 
 MAX_SIGNATURES = 4096
 capture.watch()
@@ -143,7 +147,7 @@ def _after_failure(pick: Pick, error: RuntimeError, a: Any, b: Any, bias: Any, o
     settings.fallback(cause)
     op, chip = ops.get(failed.tuned_op), replace(failed.chip, l1_bytes=free_l1_bytes(a.device()))
     try:
-        decision = selector.decide(op, failed.problem, chip, exclude=[failed.config], keep_default=cause)
+        decision = picker.decide(op, failed.problem, chip, exclude=[failed.config], keep_default=cause)
     except NoConfigError:
         raise error from None
     decision = limits.within(decision, options.error_limit, exclude=[failed.config])

@@ -12,11 +12,11 @@ from mmtune.ops import Config, collective, resources
 from mmtune.ops.chip import chip_of, free_l1_bytes, ttnn_is_at_least
 from mmtune.ops.matmul import launch
 from mmtune.ops.tensors import TILE, is_block_float, repeated
+from mmtune.plan.placement import Mesh, Move, Placement
+from mmtune.plan.planner import Moves, Plan, is_aligned
+from mmtune.plan.shapes import Shape, Side
 from mmtune.runtime import local
 from mmtune.runtime.local import Options
-from mmtune.runtime.placement import Mesh, Move, Placement
-from mmtune.runtime.plan import Moves, Plan, is_aligned
-from mmtune.runtime.shapes import Shape, Side
 
 
 def shape_of(device: Any) -> Shape:

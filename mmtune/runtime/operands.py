@@ -8,9 +8,10 @@ import ttnn
 
 from mmtune.errors import InputError, LabelError
 from mmtune.ops.tensors import DRAM, TILE_BYTES, Memory
-from mmtune.runtime import local, mesh, placement
-from mmtune.runtime.placement import Placement
-from mmtune.runtime.shapes import Shape
+from mmtune.plan import placement
+from mmtune.plan.placement import Placement
+from mmtune.plan.shapes import Shape
+from mmtune.runtime import local, mesh
 
 TORCH_DTYPES = {"bfloat16": "BFLOAT16", "float32": "FLOAT32", "float16": "FLOAT32", "float64": "FLOAT32"}
 """The device has no fp16 or fp64. fp32 holds every fp16 value exactly."""

@@ -14,7 +14,7 @@ from typing import Any
 from mmtune.errors import InputError
 from mmtune.files import cache_folder, digest, locked, write_atomically
 from mmtune.ops.base import to_json
-from mmtune.runtime import settings
+from mmtune.selector import settings
 
 if sys.version_info >= (3, 11):
     import tomllib

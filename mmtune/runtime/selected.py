@@ -6,9 +6,11 @@ from typing import Any
 
 from mmtune import ops
 from mmtune.errors import InputError
+from mmtune.measure import tune
 from mmtune.ops.chip import CPU, chip_of
-from mmtune.runtime import record, settings, tune
-from mmtune.runtime.decision import Decision
+from mmtune.runtime import record
+from mmtune.selector import settings
+from mmtune.selector.decision import Decision
 
 
 @dataclass

@@ -14,9 +14,9 @@ import ttnn
 from mmtune.errors import InputError
 from mmtune.ops import resources
 from mmtune.ops.tensors import memory_named
+from mmtune.plan.placement import Placement
+from mmtune.plan.planner import tensor_bytes
 from mmtune.runtime import capture, mesh
-from mmtune.runtime.placement import Placement
-from mmtune.runtime.plan import tensor_bytes
 
 SAMPLE = 512
 UNVERSIONED_SAMPLE = 16384

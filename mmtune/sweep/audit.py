@@ -14,8 +14,8 @@ from mmtune.errors import InputError, NoConfigError
 from mmtune.ops import Chip, Config, Op, Table
 from mmtune.ops.base import to_json
 from mmtune.ops.chip import board_named
-from mmtune.runtime import selector
-from mmtune.runtime.artifact import Artifact
+from mmtune.selector import picker
+from mmtune.selector.artifact import Artifact
 from mmtune.sweep.runners import Modelled
 from mmtune.sweep.supervisor import Failure, Supervisor, Target
 
@@ -70,7 +70,7 @@ def _audit(runner: Modelled, supervisor: Supervisor, problems: Iterable[Any], se
         rng = random.Random(f"{seed} {to_json(problem)}")
         try:
             chip = supervisor.load(problem, rng.choice(PRESSURES))
-            pick = selector.decide(op, problem, chip, runner.artifact(chip.arch)).config
+            pick = picker.decide(op, problem, chip, runner.artifact(chip.arch)).config
         except (Failure, NoConfigError):
             supervisor.recover()
             result.counts["too big"] += 1

@@ -14,7 +14,7 @@ from unittest.mock import patch
 from mmtune import ops
 from mmtune.errors import CardLostError, HostFaultError, InputError, first_line
 from mmtune.files import locked
-from mmtune.runtime.artifact import Artifact
+from mmtune.selector.artifact import Artifact
 from mmtune.sweep import cards, run, runners
 from mmtune.sweep.supervisor import Target
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mmtune.errors import HostFaultError
 from mmtune.files import cache_folder
-from mmtune.runtime.host_faults import is_host_fault
+from mmtune.measure.host_faults import is_host_fault
 
 __all__ = ["check_room", "is_host_fault", "out_of_memory_kills", "worker_folder"]
 

@@ -14,11 +14,11 @@ from typing import Any
 from mmtune import store
 from mmtune.errors import InputError
 from mmtune.files import digest, locked
+from mmtune.measure.search import TOP, Search
+from mmtune.measure.statistics import spread
 from mmtune.ops import Chip, Op
 from mmtune.ops.base import to_json
-from mmtune.runtime.ranker import Ranking
-from mmtune.runtime.search import TOP, Search
-from mmtune.runtime.statistics import spread
+from mmtune.selector.ranker import Ranking
 from mmtune.sweep.host_faults import is_host_fault
 from mmtune.sweep.runners import Runner
 from mmtune.sweep.supervisor import Failure

@@ -10,12 +10,12 @@ from typing import Any
 
 from mmtune import store
 from mmtune.errors import InputError, unknown
+from mmtune.measure.timers import TIMERS
 from mmtune.ops import Chip, Config, Op, Table
 from mmtune.ops.base import to_json
 from mmtune.ops.chip import CPU, board_named
-from mmtune.runtime import ranker, selector, settings
-from mmtune.runtime.artifact import Artifact
-from mmtune.runtime.timers import TIMERS
+from mmtune.selector import picker, ranker, settings
+from mmtune.selector.artifact import Artifact
 from mmtune.sweep.cards import detected_board
 from mmtune.sweep.supervisor import Failure, Supervisor, Target, check_target
 
@@ -72,7 +72,7 @@ class OnDevice(Runner):
         op, chip, artifact = self.op, self.loaded_chip, self.artifact(self.loaded_chip.arch)
         # A new build gets another chance at what failed on the old one.
         denied = artifact.denied_for(problem, chip) if artifact.fingerprint == op.fingerprint() else []
-        space = selector.allowed(op, problem, chip, op.candidates(problem, chip), denied)
+        space = picker.allowed(op, problem, chip, op.candidates(problem, chip), denied)
         if not len(space):
             raise Failure("refused", "no candidate passes the rules")
         return chip, ranker.rank(op, artifact, problem, chip, space)

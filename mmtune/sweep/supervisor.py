@@ -16,10 +16,10 @@ from typing import Any
 
 from mmtune import mock
 from mmtune.errors import CardLostError, HostFaultError, InputError
+from mmtune.measure.timers import PROFILER_VARIABLES, has_profiler
 from mmtune.ops import Chip, Config, Op
 from mmtune.ops.chip import BOARDS, CPU, WHOLE_HOST_BOARDS, require_ttnn, stand_in
 from mmtune.ops.device import check_dispatch
-from mmtune.runtime.timers import PROFILER_VARIABLES, has_profiler
 from mmtune.sweep import cards, host_faults
 from mmtune.sweep.cards import detected_board as detected_board
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from mmtune.measure.search import FINALISTS, Search, neighbours
+from mmtune.measure.statistics import is_faster, noise
 from mmtune.ops import Config
-from mmtune.runtime import selector
-from mmtune.runtime.search import FINALISTS, Search, neighbours
-from mmtune.runtime.statistics import is_faster, noise
+from mmtune.selector import picker
 from mmtune.sweep.run import identity
 from mmtune.sweep.runners import Replay, Runner
 from mmtune.sweep.supervisor import Failure
@@ -51,7 +51,7 @@ def verify(runner: Runner, problem: Any, pick: Config | None = None) -> Verdict:
     basis = "given"
     if pick is None:  # a recording holds few configs, so the pick is made among those
         among = ranking.candidates if isinstance(runner, Replay) else None
-        decision = selector.decide(op, problem, chip, runner.artifact(chip.arch), among=among)
+        decision = picker.decide(op, problem, chip, runner.artifact(chip.arch), among=among)
         pick, basis = decision.config, decision.basis
     row = zip(op.params, op.encode(problem, chip, pick), strict=True)
     places = np.flatnonzero(np.all([getattr(ranking.candidates, name) == value for name, value in row], axis=0))

@@ -10,15 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from mmtune import ops
+from mmtune.checks.differential import MATMUL, Trial
 from mmtune.errors import AccuracyError, HostFaultError, InputError, first_line
+from mmtune.measure import gate
+from mmtune.measure.bench import Bench
+from mmtune.measure.host_faults import raise_if_host_error
+from mmtune.measure.timers import TRACE_REGION_BYTES
 from mmtune.ops.chip import CPU, chip_of, stand_in
 from mmtune.ops.device import open_board
 from mmtune.ops.tensors import fill_l1
-from mmtune.runtime import gate, settings
-from mmtune.runtime.bench import Bench
-from mmtune.runtime.differential import MATMUL, Trial
-from mmtune.runtime.host_faults import raise_if_host_error
-from mmtune.runtime.timers import TRACE_REGION_BYTES
+from mmtune.selector import settings
 
 _PR_SET_PDEATHSIG = 1
 

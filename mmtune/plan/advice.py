@@ -15,9 +15,11 @@ from mmtune.ops.matmul.l1 import operand_bytes
 from mmtune.ops.matmul.problem import FIDELITIES
 from mmtune.ops.table import divisors
 from mmtune.ops.tensors import DRAM, TILE, memory_named
-from mmtune.runtime import placement, plan, selector
-from mmtune.runtime.decision import Decision
-from mmtune.runtime.plan import Request, copy_ns
+from mmtune.plan import placement
+from mmtune.plan import planner as plan
+from mmtune.plan.planner import Request, copy_ns
+from mmtune.selector import picker
+from mmtune.selector.decision import Decision
 
 MIN_GAIN = 0.1
 """Gains below this are within the model's error, and go unsaid."""
@@ -51,7 +53,7 @@ def for_chip(p: Problem, chip: Chip, fixed: Collection[str] = (), operands_loade
     op = ops.get("matmul")
     if operands_loaded:
         chip = replace(chip, l1_bytes=chip.l1_bytes + operand_bytes(p, chip))
-    now = selector.decide(op, p, op.loaded(p, chip))
+    now = picker.decide(op, p, op.loaded(p, chip))
     before = now.predicted_ns
     best: dict[str, Advice] = {}
     for kind, change, fields, lines in _changes(p, chip):
@@ -60,7 +62,7 @@ def for_chip(p: Problem, chip: Chip, fixed: Collection[str] = (), operands_loade
             other = replace(p, **fields)
             if other == p or tensors & set(fixed):
                 continue
-            then = selector.decide(op, other, op.loaded(other, chip))
+            then = picker.decide(op, other, op.loaded(other, chip))
         except (InputError, NoConfigError):  # it doesn't fit
             continue
         after = then.predicted_ns

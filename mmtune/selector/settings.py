@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mmtune import shipped
 from mmtune.errors import FallbackError, FallbackWarning, InputError, unknown
-from mmtune.runtime.artifact import MODEL_FILE, Artifact, load
+from mmtune.selector.artifact import MODEL_FILE, Artifact, load
 
 MODES = ("predict", "tune", "off")
 _warned: set[str] = set()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from mmtune.errors import InputError
 from mmtune.ops import Chip
-from mmtune.runtime.shapes import Shape
+from mmtune.plan.shapes import Shape
 
 PARTIAL = 0
 Placement = tuple[int | None, ...]

@@ -6,9 +6,9 @@ from typing import Any
 
 from mmtune import ops
 from mmtune.errors import InputError, unknown
+from mmtune.importers.sheet import Row, Sheet
 from mmtune.ops import Chip, Config
 from mmtune.ops.chip import BOARDS, WORMHOLE, arch_named, board_named
-from mmtune.sweep.sheet import Row, Sheet
 
 LANDMARKS = ("config_json", "full_tensor_bytes")
 TIME_KINDS = ("device_kernel", "host_trace", "host")

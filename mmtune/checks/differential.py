@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
+from mmtune.measure import gate
 from mmtune.ops import Config
 from mmtune.ops.matmul import Matmul, Problem, realistic
-from mmtune.runtime import gate
-from mmtune.runtime.decision import Decision
+from mmtune.selector.decision import Decision
 
 if TYPE_CHECKING:
     import ttnn

@@ -11,9 +11,10 @@ from mmtune.errors import InputError, unknown
 from mmtune.ops import Chip, Config, Op, Table, matmul
 from mmtune.ops.collective import LINKS, rings
 from mmtune.ops.tensors import DRAM, check_sizes, dtype_named
-from mmtune.runtime import placement, plan
-from mmtune.runtime.placement import PARTIAL, REPLICATED, Mesh, Placement
-from mmtune.runtime.plan import Operand, Plan, Request
+from mmtune.plan import placement
+from mmtune.plan import planner as plan
+from mmtune.plan.placement import PARTIAL, REPLICATED, Mesh, Placement
+from mmtune.plan.planner import Operand, Plan, Request
 
 _ROLES = {None: "nothing", -1: "N", -2: "M", PARTIAL: "K"}
 _DIMS = {

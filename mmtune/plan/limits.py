@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from mmtune import ops
 from mmtune.ops import Config
 from mmtune.ops.matmul import accuracy
-from mmtune.runtime import selector
-from mmtune.runtime.decision import Decision
+from mmtune.selector import picker
+from mmtune.selector.decision import Decision
 
 TF32_ROUNDING = 0.0004
 """The relative L2 error of cutting a value to 10 mantissa bits, as the unpacker does to an fp32 term of a sum."""
@@ -40,7 +40,7 @@ def within(decision: Decision, limit: float | None, exclude: Sequence[Config] = 
     op = ops.get(decision.tuned_op)
     problem = decision.problem
     chip = decision.chip
-    candidates = selector.allowed(op, problem, chip, op.candidates(problem, chip), exclude)
+    candidates = picker.allowed(op, problem, chip, op.candidates(problem, chip), exclude)
     errors = op.error(problem, chip, candidates)
     assert errors is not None
     if errors.min() > limit:
@@ -50,7 +50,7 @@ def within(decision: Decision, limit: float | None, exclude: Sequence[Config] = 
     # A measured winner is preferred to any candidate, so the ones that are over the limit have to be excluded.
     exclude = [*exclude, decision.config]
     while True:
-        closer = selector.decide(op, problem, chip, among=candidates.take(errors <= limit), exclude=exclude)
+        closer = picker.decide(op, problem, chip, among=candidates.take(errors <= limit), exclude=exclude)
         if closer.basis != "measured" or (closer.predicted_error or 0) <= limit:
             return closer
         exclude = [*exclude, closer.config]

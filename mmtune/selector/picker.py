@@ -9,9 +9,9 @@ import numpy as np
 from mmtune.errors import AccuracyError, NoConfigError
 from mmtune.ops import Chip, Config, Op, Table
 from mmtune.ops.table import Array
-from mmtune.runtime import ranker, settings
-from mmtune.runtime.artifact import Artifact, hardware_of
-from mmtune.runtime.decision import Basis, Decision, Step
+from mmtune.selector import ranker, settings
+from mmtune.selector.artifact import Artifact, hardware_of
+from mmtune.selector.decision import Basis, Decision, Step
 
 RUNNERS_UP = 3
 ACCURACY_MARGIN = 0.1

@@ -9,14 +9,15 @@ from typing import Any
 
 from mmtune.errors import InputError, first_line
 from mmtune.files import cache_folder, digest, locked, write_atomically
+from mmtune.measure.bench import Bench
+from mmtune.measure.search import Search, winner
 from mmtune.ops import Chip, Config, Op
 from mmtune.ops.base import ABOUT_VALUES, to_json
 from mmtune.ops.chip import stand_in
-from mmtune.runtime import capture, ranker, selector, settings
-from mmtune.runtime.artifact import Artifact, hardware_of
-from mmtune.runtime.bench import Bench
-from mmtune.runtime.decision import Decision
-from mmtune.runtime.search import Search, winner
+from mmtune.runtime import capture
+from mmtune.selector import picker, ranker, settings
+from mmtune.selector.artifact import Artifact, hardware_of
+from mmtune.selector.decision import Decision
 
 FORMAT = 1
 MAX_CONFIGS = 6
@@ -40,13 +41,13 @@ def decide(op: Op[Any], problem: Any, chip: Chip, device: Any, may_time: bool = 
             settings.fallback(f"nothing can be tuned, so picks are predicted: {first_line(error)}")
     if entry is None and (artifact := settings.artifact_for(op.name, chip.arch)):
         return _from_artifact(op, problem, chip, artifact, (settings.mode(), op.fingerprint()))
-    return selector.decide(op, problem, chip, measured=entry)
+    return picker.decide(op, problem, chip, measured=entry)
 
 
 @lru_cache(maxsize=16)
 def _from_artifact(op: Op[Any], problem: Any, chip: Chip, artifact: Artifact, _context: Any) -> Decision:
     """Remembered, because a first call asks twice: for its plan, and then for its tensors."""
-    return selector.decide(op, problem, chip, artifact)
+    return picker.decide(op, problem, chip, artifact)
 
 
 def _is_accurate(op: Op[Any], problem: Any, chip: Chip, config: Config) -> bool:
@@ -90,7 +91,7 @@ def _tuned(op: Op[Any], problem: Any, chip: Chip, device: Any, path: Path) -> di
     artifact = settings.artifact_for(op.name, chip.arch) or ranker.untrained(op, chip.arch)
     denied = artifact.denied_for(problem, chip)
     ranking = ranker.rank(
-        op, artifact, problem, chip, selector.allowed(op, problem, chip, op.candidates(problem, chip), denied)
+        op, artifact, problem, chip, picker.allowed(op, problem, chip, op.candidates(problem, chip), denied)
     )
     search = Search(ranking, _measure(bench, ranking), MAX_CONFIGS).run("quick")
     if not search.leaders():

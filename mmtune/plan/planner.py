@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from mmtune import ops
 from mmtune.errors import AccuracyError, InputError, NoConfigError
+from mmtune.measure import tune
 from mmtune.ops import Chip, Config, collective
 from mmtune.ops.base import to_json
 from mmtune.ops.chip import DRAM_PEAK_GBPS, WORMHOLE
@@ -18,12 +19,13 @@ from mmtune.ops.matmul.config import as_computed
 from mmtune.ops.matmul.hazards import WORMHOLE_MAX_DRAM_SHARDED_N
 from mmtune.ops.matmul.problem import ChipsChoice
 from mmtune.ops.tensors import DRAM, TILE, TILE_BYTES, is_block_float, memory_named, tiles
-from mmtune.runtime import limits, selector, settings, tune
-from mmtune.runtime import placement as placing
-from mmtune.runtime.artifact import entry_key
-from mmtune.runtime.decision import Decision, Step
-from mmtune.runtime.placement import PARTIAL, REPLICATED, Mesh, Move, Placement
-from mmtune.runtime.shapes import Route, Shape, batches, matrix, product_shape, routes
+from mmtune.plan import limits
+from mmtune.plan import placement as placing
+from mmtune.plan.placement import PARTIAL, REPLICATED, Mesh, Move, Placement
+from mmtune.plan.shapes import Route, Shape, batches, matrix, product_shape, routes
+from mmtune.selector import picker, settings
+from mmtune.selector.artifact import entry_key
+from mmtune.selector.decision import Decision, Step
 
 SMALL_OP_NS = 3000
 """The fixed cost of a copy, an add or an activation."""
@@ -515,7 +517,7 @@ def _fused(request: Request, plan: Plan, allowed: _Budget, later_error: float) -
     if not artifact or entry_key(mesh.chip.key, to_json(problem)) not in artifact.winners:
         return
     try:
-        fused = selector.decide(op, problem, mesh.chip, artifact)
+        fused = picker.decide(op, problem, mesh.chip, artifact)
     except NoConfigError:
         return
     if fused.basis != "measured":

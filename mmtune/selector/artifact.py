@@ -18,7 +18,7 @@ from mmtune.files import check_size, write_atomically
 from mmtune.ops import Chip, Config
 from mmtune.ops.base import to_json
 from mmtune.ops.table import Array
-from mmtune.runtime.trees import Trees
+from mmtune.selector.trees import Trees
 
 FORMAT = 1
 MODEL_FILE = "model.mmtune"

@@ -9,7 +9,7 @@ import numpy as np
 from mmtune.errors import InputError
 from mmtune.ops import Chip, Op, Table
 from mmtune.ops.table import Array
-from mmtune.runtime.artifact import Artifact
+from mmtune.selector.artifact import Artifact
 
 SHORTLIST = 128
 """Only this many of the best estimates may be picked. It bounds both the trees' cost and their optimism."""

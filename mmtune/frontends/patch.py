@@ -10,8 +10,9 @@ import ttnn
 
 from mmtune.errors import InputError, NoConfigError
 from mmtune.ops.matmul.problem import ACTIVATIONS
-from mmtune.runtime import local, mesh, record, settings
+from mmtune.runtime import local, mesh, record
 from mmtune.runtime.local import Options
+from mmtune.selector import settings
 
 _TUNED = {
     "transpose_a",

@@ -13,9 +13,9 @@ import polars as pl
 from mmtune import ops, store
 from mmtune.errors import InputError
 from mmtune.files import digest, locked
+from mmtune.importers import peak, sheet, tables, tracy
+from mmtune.measure.statistics import spread
 from mmtune.ops.base import to_json
-from mmtune.runtime.statistics import spread
-from mmtune.sweep import peak, sheet, tables, tracy
 
 
 @dataclass

@@ -28,7 +28,7 @@ class _AfterTtnn:
 
 
 def _patch() -> None:
-    from mmtune.runtime.patch import patched
+    from mmtune.frontends.patch import patched
 
     context = patched()
     context.__enter__()

@@ -10,12 +10,12 @@ from typing import Any
 
 from mmtune import ops
 from mmtune.errors import InputError
+from mmtune.importers.sheet import Row, Sheet
+from mmtune.importers.tables import Case, cased, chip_named
 from mmtune.ops import Chip, Config
 from mmtune.ops.base import to_json
 from mmtune.ops.chip import CLOCK_GHZ
 from mmtune.ops.tensors import TILE, tiles
-from mmtune.sweep.sheet import Row, Sheet
-from mmtune.sweep.tables import Case, cased, chip_named
 
 LANDMARKS = ("OP CODE",)
 _DURATION = "DEVICE KERNEL DURATION [ns]"

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from mmtune.measure.statistics import is_faster, noise
 from mmtune.ops import Table
-from mmtune.runtime.ranker import Ranking
-from mmtune.runtime.statistics import is_faster, noise
+from mmtune.selector.ranker import Ranking
 
 EFFORTS = ("quick", "normal", "exhaustive")
 TOP = 8

@@ -5,12 +5,12 @@ from functools import partial
 from typing import Any
 
 from mmtune.errors import first_line
+from mmtune.measure import gate
+from mmtune.measure.host_faults import raise_if_host_error
+from mmtune.measure.timers import TIMERS
 from mmtune.ops import Chip, Config, Op
 from mmtune.ops.base import to_json
 from mmtune.ops.chip import CPU, chip_of
-from mmtune.runtime import gate
-from mmtune.runtime.host_faults import raise_if_host_error
-from mmtune.runtime.timers import TIMERS
 
 _SEED = 1
 

@@ -11,10 +11,10 @@ import numpy as np
 
 from mmtune import ops
 from mmtune.errors import InputError
+from mmtune.importers import sheet, tables
 from mmtune.ops import Op
 from mmtune.ops.base import ABOUT_VALUES
-from mmtune.runtime import ranker, selector, settings
-from mmtune.sweep import sheet, tables
+from mmtune.selector import picker, ranker, settings
 
 COLUMNS = ("predicted_ns", "rank", "space_rank", "space_size", "predicted_error")
 
@@ -97,13 +97,13 @@ def _scores(op: Op[Any], cases: list[tables.Case], artifact_path: Path | None) -
     # Other checks rest on what a table leaves out, such as shard shapes and the free L1.
     rules = [rule for rule in op.rules if rule.kind == "hazard" or rule.name in op.plain_rules]
     unsafe = ~np.all([np.broadcast_to(rule.holds(problem, chip, given), len(given)) for rule in rules], axis=0)
-    unsafe = unsafe | ~selector.spared(op, problem, chip, given, denied)
+    unsafe = unsafe | ~picker.spared(op, problem, chip, given, denied)
     preference = ranker.preference(given, time_ns)
 
     errors = op.error(problem, chip, given)
 
     space = op.space(problem, chip, ignoring=ABOUT_VALUES)  # The ranks are about speed, whatever the error budget.
-    space = space.take(selector.spared(op, problem, chip, space, denied))
+    space = space.take(picker.spared(op, problem, chip, space, denied))
     in_order = ranker.rank(op, artifact, problem, chip, space).candidates if len(space) else space
     scores = []
     for i, case in enumerate(cases):

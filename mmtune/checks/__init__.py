@@ -1,0 +1,1 @@
+"""Whole calls on an open device, for `audit --values` and `verify`."""

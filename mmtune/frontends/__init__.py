@@ -1,0 +1,1 @@
+"""Other ways in than a plain call. None has tuning logic of its own."""

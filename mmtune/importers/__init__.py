@@ -1,0 +1,1 @@
+"""Timings that were taken elsewhere: measurement tables and Tracy reports."""

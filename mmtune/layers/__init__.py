@@ -1,1 +1,0 @@
-"""Thin layers over `mmtune.matmul`, with no tuning logic of their own."""

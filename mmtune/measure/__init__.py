@@ -1,0 +1,1 @@
+"""Timing on a device: the timers, the correctness gate, the search and tune mode."""

@@ -1,0 +1,1 @@
+"""A whole product as a list of steps, worked out with no device."""
