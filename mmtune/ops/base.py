@@ -102,6 +102,33 @@ class Op(ABC, Generic[P]):
         candidate = self.table(problem, chip, [config])
         return [rule for rule in self.rules if not np.all(rule.holds(problem, chip, candidate))]
 
+    def is_default(self, candidates: Table) -> Array:
+        """Return a mask of the candidates that leave the choice to the library."""
+        column = vars(candidates).get("is_default")
+        if column is None:
+            return np.zeros(len(candidates), dtype=bool)
+        return np.asarray(column, dtype=bool)
+
+    def family(self, candidates: Table) -> Array:
+        """Return each candidate's family, as a number. Only within a family do the params mean the same."""
+        column = vars(candidates).get("family")
+        if column is None:
+            return np.zeros(len(candidates), dtype=int)
+        return np.asarray(column, dtype=int)
+
+    def floor_ns(self, estimate: Table) -> Array | float:
+        """Return the times that the hardware's peak rates allow. No prediction or measurement may be below them."""
+        floor_ns: Array | float = vars(estimate).get("floor_ns", 0.0)
+        return floor_ns
+
+    def same_search(self, problem: P) -> P:
+        """Return the problem whose ranking of candidates serves this one, so that the two share a search."""
+        return problem
+
+    def device_options(self, problem: P) -> dict[str, int]:
+        """Return the keywords of `ttnn.open_mesh_device` that the problem needs, such as `l1_small_size`."""
+        return {}
+
     def encode(self, problem: P, chip: Chip, config: Config, /) -> Sequence[int]:
         """A config as a row of `params`. Raises InputError if it can't be understood."""
         is_default = config.get("family") == "default"

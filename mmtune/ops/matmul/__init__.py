@@ -15,6 +15,7 @@ from mmtune.ops.matmul.candidate import DRAM_SHARDED, IN0, IN1, REUSE, Candidate
 from mmtune.ops.matmul.problem import ChipsChoice, Problem
 from mmtune.ops.matmul.rules import RULES
 from mmtune.ops.table import Array, Table
+from mmtune.ops.tensors import TILE
 
 __all__ = ["Matmul", "Problem"]
 
@@ -63,6 +64,17 @@ class Matmul(Op[Problem]):
     def same_goal(self, problem: Problem) -> Sequence[Problem]:
         """Passing the plain call's compute config, or none, allows the same error. The rules judge the rest."""
         return [problem, replace(problem, open_precision=not problem.open_precision)]
+
+    def same_search(self, problem: Problem) -> Problem:
+        """Round M and N up to whole tiles. A ragged K stays ragged, since the rules care about its padding."""
+        M = problem.Mt * TILE
+        N = problem.Nt * TILE
+        K = problem.K
+        if K % TILE:
+            K = problem.Kt * TILE - TILE // 2
+        if (M, K, N) == (problem.M, problem.K, problem.N):
+            return problem
+        return replace(problem, M=M, K=K, N=N)
 
     def same_programs(self, problem: Problem) -> Sequence[Problem]:
         without_limit = self.same_goal(replace(problem, max_error=None)) if problem.max_error else []
