@@ -5,17 +5,27 @@ import difflib
 import math
 from collections.abc import Iterable
 
+_MAX_LINE_CHARACTERS = 300
+
 
 class InputError(ValueError):
-    """Bad input. The message is one line that names the cause and the cure."""
+    """Bad input. It prints as one line, "cause; fix", and may also be given as one string in that form."""
+
+    def __init__(self, cause: str, fix: str = "") -> None:
+        message = f"{cause}; {fix}" if fix else cause
+        super().__init__(message)
+        if not fix:
+            cause, _, fix = message.partition("; ")
+        self.cause = cause
+        self.fix = fix
 
 
 class ShapeError(RuntimeError):
-    """Shapes that cannot be multiplied. A RuntimeError, as in torch."""
+    """The shapes cannot be multiplied. This is a RuntimeError, as in torch."""
 
 
 class LabelError(ShapeError, InputError):
-    """A mesh tensor's label is contradicted by its rank or by the shapes."""
+    """A mesh tensor's topology is contradicted by its rank or by the shapes."""
 
 
 class NoConfigError(RuntimeError):
@@ -49,7 +59,7 @@ class HostFaultError(InputError):
 
 
 class FallbackError(RuntimeError):
-    """A fallback under MMTUNE_STRICT=1."""
+    """mmtune would have fallen back, and MMTUNE_STRICT=1 forbids that."""
 
 
 class FallbackWarning(UserWarning):
@@ -57,14 +67,18 @@ class FallbackWarning(UserWarning):
 
 
 def unknown(what: str, name: object, known: Iterable[str]) -> InputError:
-    """The error for a name that is not among `known`, with the near match if there is one."""
-    names = {each.lower(): each for each in known}
-    near = difflib.get_close_matches(str(name).lower(), names, n=1)
-    cure = f"did you mean {names[near[0]]!r}?" if near else f"use one of: {', '.join(names.values())}"
-    return InputError(f"unknown {what} {name!r}; {cure}")
+    """Return the error for a name that is not among `known`, with the near match if there is one."""
+    cause = f"unknown {what} {name!r}"
+    spellings = {each.lower(): each for each in known}
+    near_matches = difflib.get_close_matches(str(name).lower(), spellings, n=1)
+    if near_matches:
+        return InputError(cause, f"did you mean {spellings[near_matches[0]]!r}?")
+    return InputError(cause, f"use one of: {', '.join(spellings.values())}")
 
 
 def first_line(error: BaseException) -> str:
-    """An error in one line. ttnn's messages put the cause between a source location and a backtrace."""
-    text = str(error).split("backtrace:")[0].split("info:")[-1]
-    return " ".join(text.split())[:300] or type(error).__name__
+    """Return an error in one line. ttnn's messages put the cause between a source location and a backtrace."""
+    before_backtrace = str(error).partition("backtrace:")[0]
+    cause = before_backtrace.rpartition("info:")[-1]
+    line = " ".join(cause.split())
+    return line[:_MAX_LINE_CHARACTERS] or type(error).__name__

@@ -97,7 +97,7 @@ def _table_rows(found: sheet.Sheet) -> tuple[list[dict[str, Any]], Counter[str]]
         try:
             ops.get(case.op).encode(case.problem, case.chip, case.config)
         except InputError as error:
-            skipped[f"where {str(error).split(';')[0]}"] += 1
+            skipped[f"where {error.cause}"] += 1
             continue
         rows.append(_stored(case, timing["source"].lower(), row.text("problem_id").lower()) | timing)
         cases.append(case)

@@ -62,7 +62,7 @@ def matmuls(sheet: Sheet) -> tuple[list[Calls], Counter[str]]:
             case = _case(row, row.text("DEVICE ARCH") or unnamed_arch)
             device = str(row.whole("DEVICE ID") or 0)
         except InputError as error:
-            skipped[str(error).split(";")[0]] += 1
+            skipped[error.cause] += 1
             continue
         key = (device, to_json(case.problem), to_json(case.config))
         found.setdefault(key, Calls(case, device)).samples_ns.append(time_ns)
