@@ -24,7 +24,7 @@ class ShapeError(RuntimeError):
     """The shapes cannot be multiplied. This is a RuntimeError, as in torch."""
 
 
-class LabelError(ShapeError, InputError):
+class LabelError(InputError, ShapeError):
     """A mesh tensor's topology is contradicted by its rank or by the shapes."""
 
 
