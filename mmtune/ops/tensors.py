@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from mmtune.errors import InputError, unknown
 from mmtune.ops.chip import Chip, ttnn_is_at_least
+from mmtune.ops.dtypes import DType
 from mmtune.ops.table import ceil_div, divisors
 
 if TYPE_CHECKING:
@@ -30,12 +31,12 @@ _SHARDS = re.compile(r"(\d+)X(\d+) ON (\d+)(?:/(\d+))?( COL_MAJOR)?")
 
 
 @lru_cache(maxsize=256)
-def dtype_named(name: str) -> str:
+def dtype_named(name: str) -> DType:
     """ttnn's name for a dtype, from any usual spelling: bf16, bfloat16, ttnn.bfloat16, DataType::BFLOAT16."""
     text = re.split(r"[.:]", str(name).strip().lower())[-1]
     if text not in _DTYPE_SPELLINGS:
         raise unknown("dtype", name, _DTYPES)
-    return _DTYPE_SPELLINGS[text]
+    return DType(_DTYPE_SPELLINGS[text])
 
 
 def is_block_float(dtype: str) -> bool:

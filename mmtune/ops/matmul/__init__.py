@@ -12,7 +12,7 @@ from mmtune.ops.matmul import accuracy, budget, cost, features, l1, launch, pres
 from mmtune.ops.matmul import config as configs
 from mmtune.ops.matmul import operands as gate_operands
 from mmtune.ops.matmul.candidate import DRAM_SHARDED, IN0, IN1, REUSE, Candidate
-from mmtune.ops.matmul.problem import ChipsChoice, Problem
+from mmtune.ops.matmul.problem import Problem
 from mmtune.ops.matmul.rules import RULES
 from mmtune.ops.table import Array, Table
 from mmtune.ops.tensors import TILE
@@ -93,8 +93,7 @@ class Matmul(Op[Problem]):
 
     def concrete(self, problem: Problem, chip: Chip) -> Problem:
         a, b = problem.a.spread(*problem.a_tiles, chip), problem.b.spread(*problem.b_tiles, chip)
-        fidelity = problem.fidelity.on(chip) if isinstance(problem.fidelity, ChipsChoice) else problem.fidelity
-        return replace(problem, a_mem=str(a), b_mem=str(b), fidelity=fidelity)
+        return replace(problem.on(chip), a_mem=str(a), b_mem=str(b))
 
     def loaded(self, problem: Problem, chip: Chip) -> Chip:
         if (taken := l1.operand_bytes(problem, chip)) > chip.l1_bytes:

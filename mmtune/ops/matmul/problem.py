@@ -4,30 +4,41 @@ import re
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from numbers import Real
+from typing import NamedTuple
 
 from mmtune.errors import InputError, unknown
 from mmtune.ops.chip import WORMHOLE, Chip
+from mmtune.ops.dtypes import DType
 from mmtune.ops.tensors import DRAM, TILE_BYTES, Memory, check_sizes, dtype_named, memory_named, tiles
 
 FIDELITIES = ("LoFi", "HiFi2", "HiFi3", "HiFi4")
 ACTIVATIONS = ("relu", "relu6", "gelu", "gelu_approx", "silu", "sigmoid", "tanh")
 THROTTLE_LEVELS = ("NO_THROTTLE", "LEVEL_1", "LEVEL_2", "LEVEL_3", "LEVEL_4", "LEVEL_5")
-MAX_TENSOR_BYTES = 2**36
+FP32_FIDELITY = "HiFi4"
+FP32_FIDELITY_ON_WORMHOLE = "HiFi3"
+"""What the plain call uses for fp32 x fp32. On Wormhole, HiFi4 with fp32 accumulation has a hardware bug."""
+GIB = 2**30
+MAX_TENSOR_BYTES = 64 * GIB
 DEST_TILES = 8
 DEST_TILES_FP32 = 4
 """The tiles that the destination registers hold, in 16 bits and in 32."""
 
 
-class ChipsChoice(str):
-    """A fidelity that was left open and depends on the chip: for fp32, ttnn takes HiFi3 on Wormhole."""
+class TileBytes(NamedTuple):
+    """The size of one tile of each tensor. Without a bias, the last is zero."""
 
-    def on(self, chip: Chip) -> str:
-        return "HiFi3" if chip.arch == WORMHOLE else str(self)
+    a: int
+    b: int
+    out: int
+    bias: int
 
 
 @dataclass(frozen=True)
 class Problem:
-    """`[batch_a, M, K] x [batch_b, K, N]`. Precision that is left open becomes plain `ttnn.matmul`'s."""
+    """`[batch_a, M, K] x [batch_b, K, N]`. Precision that is left open becomes plain `ttnn.matmul`'s.
+
+    A dtype may be given in any usual spelling, and is held as a `DType`.
+    """
 
     M: int
     K: int
@@ -59,30 +70,52 @@ class Problem:
     """The relative L2 error that is allowed. Without it, the plain call's error sets the budget."""
     throttle_level: int = 0
     """From 1 to 5, the compute config slows the matrix unit, which is the way round power-related hangs."""
+    fidelity_awaits_chip: bool = False
+    """The fidelity was left open, and the plain call's depends on the chip. `on` settles it."""
 
     def __post_init__(self) -> None:
         check_sizes(M=self.M, K=self.K, N=self.N, batch_a=self.batch_a, batch_b=self.batch_b)
+        self._normalise_tensors()
+        self._fill_in_precision()
+        self._check()
+
+    def _normalise_tensors(self) -> None:
+        """Give each dtype, layout and activation its one spelling, so that equal problems compare equal."""
         a_dtype = dtype_named(self.a_dtype)
-        b_dtype, out_dtype = dtype_named(self.b_dtype or a_dtype), dtype_named(self.out_dtype or a_dtype)
-        fp32_out = out_dtype == "FLOAT32"
-        states_accumulation = self.fp32_dest_acc is not None or self.packer_l1_acc is not None
-        states_a_mode = self.dst_full_sync or self.math_approx or self.throttle_level
-        states_precision = self.fidelity or states_accumulation or states_a_mode
         vars(self).update(
-            open_precision=self.open_precision or not states_precision,
-            max_error=checked_max_error(self.max_error),
             a_dtype=a_dtype,
-            b_dtype=b_dtype,
-            out_dtype=out_dtype,
+            b_dtype=dtype_named(self.b_dtype or a_dtype),
+            out_dtype=dtype_named(self.out_dtype or a_dtype),
             a_mem=str(memory_named(self.a_mem)),
             b_mem=str(memory_named(self.b_mem)),
             out_mem=str(memory_named(self.out_mem)),
             bias=_bias_dtype(self.bias),
             activation=_one_of("activation", self.activation, ACTIVATIONS),
-            fidelity=_one_of("fidelity", self.fidelity, FIDELITIES) or _plain_fidelity(a_dtype, b_dtype),
-            fp32_dest_acc=fp32_out if self.fp32_dest_acc is None else self.fp32_dest_acc,
-            packer_l1_acc=not fp32_out if self.packer_l1_acc is None else self.packer_l1_acc,
         )
+
+    def _fill_in_precision(self) -> None:
+        """Take whatever the caller left out of the compute config from the plain call."""
+        states_accumulation = self.fp32_dest_acc is not None or self.packer_l1_acc is not None
+        states_a_mode = self.dst_full_sync or self.math_approx or self.throttle_level
+        states_precision = self.fidelity or states_accumulation or states_a_mode
+
+        fidelity = _one_of("fidelity", self.fidelity, FIDELITIES)
+        fidelity_is_open = not fidelity or (self.fidelity_awaits_chip and fidelity == FP32_FIDELITY)
+        vars(self).update(
+            open_precision=self.open_precision or not states_precision,
+            max_error=checked_max_error(self.max_error),
+            fidelity=fidelity or _plain_fidelity(DType(self.a_dtype), DType(self.b_dtype)),
+            fidelity_awaits_chip=fidelity_is_open and self.a_dtype == self.b_dtype == DType.FLOAT32,
+        )
+
+        fp32_out = self.out_dtype == DType.FLOAT32
+        if self.fp32_dest_acc is None:
+            vars(self).update(fp32_dest_acc=fp32_out)
+        if self.packer_l1_acc is None:
+            vars(self).update(packer_l1_acc=not fp32_out)
+
+    def _check(self) -> None:
+        """Raise InputError for values that make no sense."""
         if self.batch_a != self.batch_b and min(self.batch_a, self.batch_b) > 1:
             raise InputError(
                 f"batch_a is {self.batch_a} and batch_b is {self.batch_b}; make them equal, or one of them 1"
@@ -91,28 +124,44 @@ class Problem:
             raise InputError(f"throttle_level is {self.throttle_level!r}; give a whole number from 0 to 5")
         if self.core_grid and not re.fullmatch(r"[1-9]\d*x[1-9]\d*", self.core_grid):
             raise InputError(f"core_grid is {self.core_grid!r}; write columns by rows, like 8x4")
-        largest = max(
-            self.batch_a * self.Mt * self.Kt * TILE_BYTES[a_dtype],
-            self.batch_b * self.Kt * self.Nt * TILE_BYTES[b_dtype],
-            self.rows * self.Nt * TILE_BYTES[out_dtype],
+        largest_bytes = max(
+            self.batch_a * self.Mt * self.Kt * TILE_BYTES[self.a_dtype],
+            self.batch_b * self.Kt * self.Nt * TILE_BYTES[self.b_dtype],
+            self.rows * self.Nt * TILE_BYTES[self.out_dtype],
         )
-        if largest > MAX_TENSOR_BYTES:
-            raise InputError(f"{self} has a tensor of {largest >> 30:,} GiB, which no chip holds; use smaller sizes")
+        if largest_bytes > MAX_TENSOR_BYTES:
+            raise InputError(
+                f"{self} has a tensor of {largest_bytes // GIB:,} GiB, which no chip holds; use smaller sizes"
+            )
 
     def __str__(self) -> str:
-        a, b = (f"{batch}x" * (batch > 1) for batch in (self.batch_a, self.batch_b))
-        words = [f"[{a}{self.M}x{self.K}] x [{b}{self.K}x{self.N}]", f"{self.a_dtype}*{self.b_dtype}", self.fidelity]
-        words += [f"{name}={value}" for name in ("a_mem", "b_mem", "out_mem") if (value := getattr(self, name)) != DRAM]
-        words += [name for name in ("transpose_a", "transpose_b", "bias") if getattr(self, name)]
+        a_shape = _shape_text(self.batch_a, self.M, self.K)
+        b_shape = _shape_text(self.batch_b, self.K, self.N)
+        words = [f"{a_shape} x {b_shape}", f"{self.a_dtype}*{self.b_dtype}", self.fidelity]
+        for name in ("a_mem", "b_mem", "out_mem"):
+            if getattr(self, name) != DRAM:
+                words.append(f"{name}={getattr(self, name)}")
+        for name in ("transpose_a", "transpose_b", "bias"):
+            if getattr(self, name):
+                words.append(name)
         if self.throttle_level:
             words.append(f"throttle_level={self.throttle_level}")
         if self.max_error:
             words.append(f"max_error={self.max_error:g}")
-        return " ".join([*words, self.activation]).strip()
+        if self.activation:
+            words.append(self.activation)
+        return " ".join(words)
+
+    def on(self, chip: Chip) -> "Problem":
+        """Return the problem with the fidelity that the plain call has on this chip, if that was left open."""
+        if not self.fidelity_awaits_chip:
+            return self
+        fidelity = FP32_FIDELITY_ON_WORMHOLE if chip.arch == WORMHOLE else FP32_FIDELITY
+        return replace(self, fidelity=fidelity, fidelity_awaits_chip=False)
 
     def with_fixed_precision(self) -> "Problem":
         """Return the problem of a caller who passes this compute config, and states no error."""
-        return replace(self, open_precision=False, max_error=None)
+        return replace(self, open_precision=False, max_error=None, fidelity_awaits_chip=False)
 
     @property
     def Mt(self) -> int:
@@ -132,7 +181,7 @@ class Problem:
 
     @property
     def rows(self) -> int:
-        """The output's height in tiles, over all batches."""
+        """Return the output's height in tiles, over all batches."""
         return self.batch * self.Mt
 
     @property
@@ -149,31 +198,39 @@ class Problem:
 
     @property
     def a_tiles(self) -> tuple[int, int]:
-        """A's height and width as stored."""
-        return (self.batch_a * self.Kt, self.Mt) if self.transpose_a else (self.batch_a * self.Mt, self.Kt)
+        """Return A's height and width as it is stored."""
+        if self.transpose_a:
+            return self.batch_a * self.Kt, self.Mt
+        return self.batch_a * self.Mt, self.Kt
 
     @property
     def b_tiles(self) -> tuple[int, int]:
-        return (self.batch_b * self.Nt, self.Kt) if self.transpose_b else (self.batch_b * self.Kt, self.Nt)
+        """Return B's height and width as it is stored."""
+        if self.transpose_b:
+            return self.batch_b * self.Nt, self.Kt
+        return self.batch_b * self.Kt, self.Nt
 
     @property
-    def tile_bytes(self) -> tuple[int, int, int, int]:
-        """Of A, B, the output and the bias."""
-        bias = TILE_BYTES.get(str(self.bias), 0)
-        return TILE_BYTES[self.a_dtype], TILE_BYTES[self.b_dtype], TILE_BYTES[self.out_dtype], bias
+    def tile_bytes(self) -> TileBytes:
+        return TileBytes(
+            a=TILE_BYTES[self.a_dtype],
+            b=TILE_BYTES[self.b_dtype],
+            out=TILE_BYTES[self.out_dtype],
+            bias=TILE_BYTES.get(str(self.bias), 0),
+        )
 
     @property
     def phases(self) -> int:
-        """Passes of the matrix unit for one tile product."""
+        """Count the passes of the matrix unit for one tile product."""
         return FIDELITIES.index(self.fidelity) + 1
 
     @property
     def dest_tiles(self) -> int:
-        """The largest subblock. Full sync would allow twice as many tiles, which are not tried."""
+        """Return the tiles of the largest subblock. Full sync would allow twice as many, which are not tried."""
         return DEST_TILES_FP32 if self.fp32_dest_acc else DEST_TILES
 
     def grid(self, chip: Chip) -> tuple[int, int]:
-        """The cores that a candidate may use."""
+        """Return the columns and rows of cores that a candidate may use."""
         if not self.core_grid:
             return chip.grid_x, chip.grid_y
         x, y = map(int, self.core_grid.split("x"))
@@ -189,22 +246,37 @@ def checked_max_error(value: object) -> float | None:
     return float(value)
 
 
+def _shape_text(batch: int, height: int, width: int) -> str:
+    if batch > 1:
+        return f"[{batch}x{height}x{width}]"
+    return f"[{height}x{width}]"
+
+
 @lru_cache(maxsize=256)
 def _one_of(what: str, name: str, known: tuple[str, ...]) -> str:
+    """Return the known name that is meant, in any case, or an empty string for none."""
     spellings = {each.lower(): each for each in known} | {"": "", "none": ""}
-    if name.strip().lower() not in spellings:
+    spelling = name.strip().lower()
+    if spelling not in spellings:
         raise unknown(what, name, known)
-    return spellings[name.strip().lower()]
+    return spellings[spelling]
 
 
 def _bias_dtype(bias: str | bool) -> str:
+    if bias is True:
+        return DType.BFLOAT16
+    if not bias:
+        return ""
     try:
-        return "BFLOAT16" if bias is True else dtype_named(bias) if bias else ""
+        return dtype_named(bias)
     except InputError:
         raise InputError(f"bias is {bias!r}; give true or false without quotes, or a dtype such as bf16") from None
 
 
-def _plain_fidelity(a_dtype: str, b_dtype: str) -> str:
-    if a_dtype == b_dtype == "FLOAT32":
-        return ChipsChoice("HiFi4")
-    return "LoFi" if a_dtype.endswith("_B") and b_dtype.endswith("_B") else "HiFi2"
+def _plain_fidelity(a_dtype: DType, b_dtype: DType) -> str:
+    """Return the fidelity that `ttnn.matmul` uses when it is given no compute config."""
+    if a_dtype == b_dtype == DType.FLOAT32:
+        return FP32_FIDELITY
+    if a_dtype.is_block_float and b_dtype.is_block_float:
+        return "LoFi"
+    return "HiFi2"
