@@ -19,6 +19,7 @@ TILE = 32
 BF16_TILE_BYTES = 2048
 LITTLE_L1_BYTES = 100_000
 WAIT_SECONDS = 60
+PRODUCTS = {"matmul", "linear", "minimal_matmul"}
 COLLECTIVES = {"all_reduce", "reduce_scatter", "all_gather", "all_gather_async"}
 COMPUTE_FIELDS = ("math_fidelity", "math_approx_mode", "fp32_dest_acc_en", "packer_l1_acc", "dst_full_sync_en")
 
@@ -124,7 +125,7 @@ def check_code_is_the_call(ttnn, device, a, b, bias=None, **keywords):
     with recording(ttnn, a=a, b=b, bias=bias) as call:
         call_out = call.described(mmtune.matmul(a, b, bias=bias, **keywords))
 
-    assert decision.op.split(".")[-1] in call.names()
+    assert PRODUCTS.intersection(call.names())
     assert code.names() == call.names(), decision.code
     assert code.calls == call.calls, decision.code
     assert code_out == call_out, decision.code

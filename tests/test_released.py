@@ -1,0 +1,143 @@
+"""The files that 64bc345 wrote open whole and are used, and a program on its public interface runs."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import polars as pl
+import pytest
+from conftest import python
+
+import mmtune
+
+RELEASED = Path(__file__).parent / "released"
+
+
+@pytest.fixture
+def released(tmp_path):
+    """A copy of the released files, since some commands write beside what they read."""
+    return shutil.copytree(RELEASED, tmp_path / "released")
+
+
+@pytest.fixture
+def succeeds(cli):
+    """Run a command that must succeed, and return its stdout."""
+
+    def run(*arguments):
+        code, out, err = cli(*arguments)
+        assert code == 0, err
+        return out
+
+    return run
+
+
+def members(artifact):
+    with zipfile.ZipFile(artifact) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
+
+
+def manifest(artifact):
+    return json.loads(members(artifact)["manifest.json"])
+
+
+def test_a_released_sweep_resumes_with_nothing_left_to_time(faulty, succeeds, released):
+    def samples():
+        files = (released / "sweep").glob("*.parquet")
+        return {row["id"]: row["samples_ns"] for file in files for row in pl.read_parquet(file).to_dicts()}
+
+    before = samples()
+    out = succeeds("sweep", released / "faulty.toml", "--effort", "exhaustive", "--out", released / "sweep")
+    assert "32 measured rows, 0 new" in out
+    assert samples() == before
+
+
+def test_a_released_sweep_trains_to_the_same_winners_and_denied_configs(faulty, succeeds, released, tmp_path):
+    succeeds("train", released / "sweep", "--out", tmp_path / "model")
+    now = manifest(tmp_path / "model/model.mmtune")
+    then = manifest(released / "faulty.mmtune")
+    assert now["provenance"]["measured_rows"] == 27
+    assert now["winners"] == then["winners"]
+    assert now["denied"] == then["denied"]
+
+
+def test_a_released_matmul_sweep_stays_modelled(succeeds, released, tmp_path):
+    succeeds("train", released / "matmul-sweep", "--out", tmp_path / "model")
+    trained = manifest(tmp_path / "model/model.mmtune")
+    assert trained["provenance"]["modelled_rows"] == 24
+    assert trained["provenance"]["measured_rows"] == 0
+    assert trained["winners"] == {}
+
+
+def test_a_released_model_folder_exports_all_that_it_did(faulty, succeeds, released, tmp_path):
+    exported = tmp_path / "exported.mmtune"
+    succeeds("export", released / "model", "--out", exported)
+
+    now = manifest(exported)
+    for name, value in manifest(released / "faulty.mmtune").items():
+        if name not in ("format", "checksum"):
+            assert now[name] == value, name
+    for name, data in members(released / "faulty.mmtune").items():
+        if name.endswith(".npy"):
+            assert members(exported)[name] == data, name
+
+
+def test_a_released_artifact_gives_its_winner_and_its_predictions(faulty, monkeypatch):
+    monkeypatch.setenv("MMTUNE_ARTIFACT", str(RELEASED / "faulty.mmtune"))
+
+    swept = mmtune.select("faulty", 64, faults=True).decision
+    assert swept.basis == "measured"
+    assert swept.config == {"knob": 6}
+    assert swept.measurement["time_ns"] == 1_171_463
+
+    unseen = mmtune.select("faulty", 200).decision
+    assert unseen.basis == "predicted"
+    assert unseen.config == {"knob": 6}
+    assert unseen.predicted_ns == pytest.approx(3_781_104.6)
+
+    # Knob 4 crashed on the swept problem, so it is denied there and nowhere else.
+    assert [config["knob"] for config, _ in swept.runners_up] == [7, 5, 0]
+    assert [config["knob"] for config, _ in unseen.runners_up] == [7, 5, 4]
+
+
+@pytest.mark.filterwarnings("ignore:mmtune. the matmul artifact was made for")
+def test_a_released_matmul_artifact_predicts_what_it_did(succeeds):
+    arguments = ["explain", 512, 512, 512, "--board", "n150", "--artifact", RELEASED / "matmul.mmtune", "--json"]
+    decision = json.loads(succeeds(*arguments))
+    assert decision["basis"] == "predicted"
+    assert decision["family"] == "2d"
+    assert decision["config"]["in0_block_w"] == 16
+    assert decision["predicted_ns"] == pytest.approx(14_455.65)
+    assert decision["predicted_is"] == "modelled"
+    assert decision.keys() >= {"problem", "chip", "op", "reason", "measurement", "extrapolating", "bottleneck"}
+    assert decision.keys() >= {"placements", "steps", "runners_up", "code"}
+
+
+def test_a_released_tune_cache_gives_its_winner(faulty, released):
+    code = "import mmtune; d = mmtune.select('faulty', 32).decision; print(d.basis, d.config, d.measurement['time_ns'])"
+    assert python(code, XDG_CACHE_HOME=str(released / "cache")).strip() == "measured {'knob': 2} 1220139.0"
+
+
+def test_a_released_recording_is_a_spec(succeeds, tmp_path):
+    arguments = ["--board", "n150", "--timer", "model", "--dry-run", "--out", tmp_path]
+    assert succeeds("sweep", RELEASED / "recorded.toml", *arguments).startswith("5 problems")
+
+
+def test_a_released_program_runs_and_adds_to_its_recording(released):
+    recording = released / "recorded.toml"
+    before = recorded_calls(recording)
+    environment = {"MMTUNE_ARTIFACT": str(released / "doubling.mmtune"), "MMTUNE_RECORD": str(recording)}
+    command = [sys.executable, released / "program.py"]
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert done.stdout.endswith("done\n")
+    assert recorded_calls(recording) == 2 * before
+
+
+def recorded_calls(recording):
+    lines = recording.read_text().splitlines()
+    return sum(int(line.removeprefix("calls = ")) for line in lines if line.startswith("calls = "))
