@@ -44,7 +44,7 @@ def manifest(artifact):
     return json.loads(members(artifact)["manifest.json"])
 
 
-def test_a_released_sweep_resumes_with_nothing_left_to_time(faulty, succeeds, released):
+def test_a_released_sweep_resumes_and_keeps_every_sample(faulty, succeeds, released):
     def samples():
         files = (released / "sweep").glob("*.parquet")
         return {row["id"]: row["samples_ns"] for file in files for row in pl.read_parquet(file).to_dicts()}
@@ -52,7 +52,9 @@ def test_a_released_sweep_resumes_with_nothing_left_to_time(faulty, succeeds, re
     before = samples()
     out = succeeds("sweep", released / "faulty.toml", "--effort", "exhaustive", "--out", released / "sweep")
     assert "32 measured rows, 0 new" in out
-    assert samples() == before
+    after = samples()
+    for row_id, samples_ns in before.items():  # a close race may get more samples
+        assert after[row_id][: len(samples_ns)] == samples_ns
 
 
 def test_a_released_sweep_trains_to_the_same_winners_and_denied_configs(faulty, succeeds, released, tmp_path):
