@@ -47,7 +47,9 @@ def manifest(artifact):
 def test_a_released_sweep_resumes_and_keeps_every_sample(faulty, succeeds, released):
     def samples():
         files = (released / "sweep").glob("*.parquet")
-        return {row["id"]: row["samples_ns"] for file in files for row in pl.read_parquet(file).to_dicts()}
+        rows = [row for file in files for row in pl.read_parquet(file).to_dicts()]
+        # A file that is written again has every sample in a column that 64bc345 lacked.
+        return {row["id"]: row.get("raw_samples_ns", row["samples_ns"]) for row in rows}
 
     before = samples()
     out = succeeds("sweep", released / "faulty.toml", "--effort", "exhaustive", "--out", released / "sweep")
