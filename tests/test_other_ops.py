@@ -6,9 +6,11 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from conftest import ROOT, python
@@ -18,7 +20,12 @@ from mmtune import ops, store
 from mmtune.errors import FallbackWarning
 from mmtune.importers import importer
 from mmtune.learn import dataset, evaluate, train
+from mmtune.measure.search import Search, neighbours
+from mmtune.ops import Table, sdpa
+from mmtune.ops.chip import BOARDS
+from mmtune.selector.ranker import Ranking
 from mmtune.sweep import audit, spec
+from mmtune.sweep.supervisor import Supervisor, Target
 
 SMOKE = ROOT / "sweeps/smoke.toml"
 
@@ -42,8 +49,9 @@ def test_attention_candidates_are_valid_and_it_is_left_to_ttnn_until_swept(ttnn,
 
 
 def test_attention_goes_through_every_command(cli, tmp_path):
-    sdpa, model = ROOT / "sweeps/sdpa.toml", ["--board", "n150", "--timer", "model"]
-    assert cli("sweep", sdpa, *model, "--max-configs", 4, "--out", tmp_path / "data")[1].endswith("36 ok\n")
+    spec_file = ROOT / "sweeps/sdpa.toml"
+    model = ["--board", "n150", "--timer", "model"]
+    assert cli("sweep", spec_file, *model, "--max-configs", 4, "--out", tmp_path / "data")[1].endswith("36 ok\n")
     assert cli("train", tmp_path / "data", "--out", tmp_path / "model")[0] == 0
     assert json.loads(cli("evaluate", tmp_path / "model", tmp_path / "data", "--json")[1])["measured"] is None
     assert cli("export", tmp_path / "model", "--out", tmp_path / "a")[0] == 0
@@ -55,6 +63,70 @@ def test_attention_goes_through_every_command(cli, tmp_path):
         True,
         True,
     )
+
+
+def test_explain_sets_another_ops_dtype_and_batch(cli, monkeypatch):
+    monkeypatch.delenv("MMTUNE_STRICT")
+    flags = ["--board", "n150", "--dtype", "bfp8", "--batch", 2, "--json"]
+    with pytest.warns(FallbackWarning, match="no sdpa artifact"):
+        _, out, _ = cli("explain", 8, 256, 64, "--op", "sdpa", *flags)
+    problem = json.loads(out)["problem"]
+    assert (problem["dtype"], problem["batch"]) == ("BFLOAT8_B", 2)
+
+    code, _, error = cli("explain", 8, 256, 64, "--op", "chunked_attention", "--board", "cpu", "--dtype", "bfp8")
+    assert code == 2
+    assert "'dtype'" in error
+
+
+def test_the_default_facts_tell_strings_and_chips_apart_and_keep_the_numbers():
+    problem = sdpa.Problem(8, 256, 64)
+    numbers = {"heads": 8, "tokens": 256, "head_dim": 64, "batch": 1, "kv_heads": 8, "causal": 1}
+    seen = set()
+    for dtype in ("bf16", "bfp8", "bfp4"):
+        for board in ("n150", "galaxy", "p100", "p150"):
+            facts = ops.Op.facts(ops.get("sdpa"), replace(problem, dtype=dtype), BOARDS[board])
+            assert numbers.items() <= facts.items()
+            seen.add(np.array(list(facts.values()), dtype=np.float32).tobytes())
+    assert len(seen) == 12
+    assert facts["chip_arch_code"] == 169484  # trained artifacts depend on the codes
+
+
+def test_a_worker_opens_the_device_with_the_options_of_each_problem():
+    class Reserving(sdpa.Attention):
+        def device_options(self, problem):
+            return {"l1_small_size": 16384 * problem.batch}
+
+    with closing(Supervisor(Reserving(), Target("n150", "model"))) as supervisor:
+        first = supervisor.chip(sdpa.Problem(1, 32, 32))
+        worker = supervisor._process
+        supervisor.chip(sdpa.Problem(2, 32, 32))
+        assert supervisor._process is worker
+        second = supervisor.chip(sdpa.Problem(1, 32, 32, batch=2))
+    assert BOARDS["n150"].l1_bytes - first.l1_bytes == 16384
+    assert first.l1_bytes - second.l1_bytes == 16384
+
+
+def test_a_search_asks_the_op_for_its_default_and_its_families():
+    class Renamed(sdpa.Attention):
+        def is_default(self, candidates):
+            return candidates.size == 19
+
+        def family(self, candidates):
+            return candidates.size // 10
+
+    candidates = Table.product(size=range(20))
+    assert neighbours(candidates, 3, Renamed()) == [2, 4, 10, 19]
+    ranking = Ranking(candidates, np.ones(20), Table(), 0)
+    search = Search(ranking, lambda index, count: [1.0] * count, budget=2, op=Renamed())
+    assert list(search.run("quick").samples) == [0, 19]
+
+
+def test_sizes_in_the_same_tiles_share_a_search_and_a_ragged_k_stays_ragged():
+    op = ops.get("matmul")
+    shared = {op.same_search(op.problem_type(M, K, 70)) for M in range(993, 1025) for K in (33, 63)}
+    assert shared == {op.problem_type(1024, 48, 96)}
+    whole = op.problem_type(1024, 64, 96)
+    assert op.same_search(whole) is whole
 
 
 def test_the_cpu_example_is_swept_on_real_clocks_and_then_selected(cli, tmp_path, monkeypatch):

@@ -203,6 +203,6 @@ def test_a_busy_moment_does_not_cost_a_config_its_win():
         slowed = 1.6 if index == 1 and calls.count(1) == 1 else 1
         return [(100, 90, 300)[index] * slowed] * count
 
-    search = Search(SimpleNamespace(time_ns=[1, 2, 3], candidates=None), measure).run("exhaustive")
+    search = Search(SimpleNamespace(time_ns=[1, 2, 3], candidates=Table.product(x=range(3))), measure).run("exhaustive")
     assert search.leaders() == [1, 0, 2]
     assert (set(search.samples[1]), calls.count(2)) == ({90}, 1)

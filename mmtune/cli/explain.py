@@ -65,10 +65,19 @@ def explain(
     tuned, chip = ops.get(op), board_named(board)
     if tuned.on_host != (chip == CPU):
         raise InputError(f"{op} does not run on {chip.board}; use --board {'cpu' if tuned.on_host else 'n150'}")
-    named = {"a_dtype": dtype, "b_dtype": b_dtype, "out_dtype": out_dtype, "a_mem": a_mem, "b_mem": b_mem}
-    named |= {"out_mem": out_mem, "fidelity": fidelity}
-    numeric = {"batch_a": batch, "batch_b": batch_b, "max_error": max_error}
-    fields = {k: v for k, v in (named | numeric).items() if v is not None}
+    flags = {
+        _field_named(tuned, "dtype", or_else="a_dtype"): dtype,
+        _field_named(tuned, "batch", or_else="batch_a"): batch,
+        "b_dtype": b_dtype,
+        "out_dtype": out_dtype,
+        "a_mem": a_mem,
+        "b_mem": b_mem,
+        "out_mem": out_mem,
+        "batch_b": batch_b,
+        "fidelity": fidelity,
+        "max_error": max_error,
+    }
+    fields = {name: value for name, value in flags.items() if value is not None}
     if artifact:
         settings.artifact_for(op, chip.arch, artifact)  # a wrong one is an error here
     settings.prefer(artifact)
@@ -113,6 +122,14 @@ def explain(
     for title, changes in (("Advice", False), ("Advice that changes the result's precision", True)):
         if chosen := [tip for tip in tips if tip.changes_result == changes]:
             print(f"\n{title} (times are modelled)", *chosen, sep="\n\n")
+
+
+def _field_named(op: Op[Any], name: str, or_else: str) -> str:
+    """Return the field that a flag sets. Matmul has a dtype and a batch for each operand, and most ops have one."""
+    names = [field.name for field in dataclasses.fields(op.problem_type)]
+    if name not in names and or_else in names:
+        return or_else
+    return name
 
 
 def _numbers(words: list[str], flags: list[str]) -> list[int]:

@@ -1,6 +1,7 @@
 """One problem on an open device: check its configs, then time them."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,62 +12,100 @@ from mmtune.measure.timers import TIMERS
 from mmtune.ops import Chip, Config, Op
 from mmtune.ops.base import to_json
 from mmtune.ops.chip import CPU, chip_of
+from mmtune.ops.types import AnyTensor, Device, TorchTensor
 
 _SEED = 1
 
 
+@dataclass(frozen=True)
+class _Baseline:
+    """The exact result, and how far from it the plainest safe config is."""
+
+    reference: TorchTensor
+    errors: gate.Errors
+
+
 class Bench:
-    def __init__(self, op: Op[Any], problem: Any, device: Any, with_values: bool) -> None:
+    """Holds one problem's operands, on which its configs are checked and timed."""
+
+    def __init__(self, op: Op[Any], problem: object, device: Device, with_values: bool) -> None:
         """Without values, as on a mock board, a config is only checked for being accepted."""
-        self.op, self.problem, self.device, self.with_values = op, problem, device, with_values
-        self._calls: dict[str, Callable[[], Any]] = {}
-        self._baseline: gate.Errors | str = self._run_baseline() if with_values else ""
-        self.operands = op.operands(problem, device, _SEED if with_values else None)
+        self.op = op
+        self.problem = problem
+        self.device = device
+        self._calls: dict[str, Callable[[], AnyTensor]] = {}
+        self._baseline: _Baseline | None = None
+        self._baseline_failure = ""
+        seed = None
+        if with_values:
+            seed = _SEED
+            self._run_baseline()
+        self.operands = op.operands(problem, device, seed)
 
     def chip(self) -> Chip:
-        return CPU if self.op.on_host else chip_of(self.device)
+        """Return the chip as it is now, with the operands on it."""
+        if self.op.on_host:
+            return CPU
+        return chip_of(self.device)
 
-    def _run_baseline(self) -> gate.Errors | str:
-        """Its errors, or why there are none. It also leaves the reference, for the same values."""
+    def _run_baseline(self) -> None:
+        """Set the baseline, or else say why there is none. Its operands have the same values as the bench's."""
         found = self.op.baseline(self.problem, self.chip())
         if found is None:
-            return "no baseline config is valid"
+            self._baseline_failure = "no baseline config is valid"
+            return
         problem, config = found
         try:
             operands = self.op.operands(problem, self.device, _SEED)
-            self._reference = self.op.reference(problem, *map(gate.to_host, operands))
-            result = gate.to_host(self.op.launcher(problem, config, self.device)(*operands))
+            reference = self.op.reference(problem, *map(gate.to_host, operands))
+            launch = self.op.launcher(problem, config, self.device)
+            result = gate.to_host(launch(*operands))
         except RuntimeError as error:
             raise_if_host_error(error)
-            return f"the baseline did not run: {first_line(error)}"
-        errors = gate.errors(result, self._reference)
-        return errors if errors.l2 <= gate.MAX_BASELINE_ERROR else f"the baseline is itself wrong: {errors}"
+            self._baseline_failure = f"the baseline did not run: {first_line(error)}"
+            return
+        errors = gate.errors(result, reference)
+        if errors.l2 <= gate.MAX_BASELINE_ERROR:
+            self._baseline = _Baseline(reference, errors)
+        else:
+            self._baseline_failure = f"the baseline is itself wrong: {errors}"
 
-    def _call(self, config: Config) -> Callable[[], Any]:
-        if (key := to_json(config)) not in self._calls:
-            self._calls[key] = partial(self.op.launcher(self.problem, config, self.device), *self.operands)
+    def _call(self, config: Config) -> Callable[[], AnyTensor]:
+        """Return a function that runs the config on the operands."""
+        key = to_json(config)
+        if key not in self._calls:
+            launch = self.op.launcher(self.problem, config, self.device)
+            self._calls[key] = partial(launch, *self.operands)
         return self._calls[key]
 
     def check(self, config: Config) -> tuple[str, str]:
         """Return the config's status (`ok`, `refused`, `inaccurate` or `wrong`) and its cause."""
-        if self.with_values and isinstance(self._baseline, str):
-            return "refused", self._baseline  # not "wrong", which would deny a config that may be fine
+        if self._baseline_failure:
+            return "refused", self._baseline_failure  # not "wrong", which would deny a config that may be fine
         try:
-            if not self.with_values:
+            if self._baseline is None:  # there are no values to judge
                 self._call(config)()
                 return "ok", ""
-            call = self._call(config)
-            result, canary_lives = (gate.to_host(call()), True) if self.op.on_host else gate.guarded(self.device, call)
+            result, canary_lives = self._run_guarded(config)
         except (RuntimeError, TypeError, ValueError) as error:
             raise_if_host_error(error)
             return "refused", first_line(error)
-        assert isinstance(self._baseline, gate.Errors)
-        errors = gate.errors(result, self._reference)
         if not canary_lives:
             return "wrong", "it wrote past the end of its output"
-        modelled_error = gate.modelled_error(self.op, self.problem, self.chip(), config)
-        allowed_error = self.op.allowed_error(self.problem, max(self._baseline.l2, gate.ERROR_FLOOR))
-        return gate.verdict(errors, self._baseline, modelled_error, allowed_error)
+        return gate.verdict(
+            found=gate.errors(result, self._baseline.reference),
+            baseline=self._baseline.errors,
+            modelled_l2=gate.modelled_error(self.op, self.problem, self.chip(), config),
+            allowed_l2=self.op.allowed_error(self.problem, self._baseline.errors.floored().l2),
+        )
+
+    def _run_guarded(self, config: Config) -> tuple[TorchTensor, bool]:
+        """Return a config's result, and whether it kept within its output. On the host, that is taken on trust."""
+        call = self._call(config)
+        if self.op.on_host:
+            return gate.to_host(call()), True
+        return gate.guarded(self.device, call)
 
     def time(self, config: Config, timer: str, samples: int) -> list[float]:
+        """Return samples of a config's time in ns, from the timer of this name."""
         return TIMERS[timer].run(self.device, self._call(config), samples)

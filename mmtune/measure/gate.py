@@ -1,10 +1,12 @@
 """The correctness gate: no time counts until the config has computed the right result and written nowhere else."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from mmtune.ops import Chip, Config, Op
+from mmtune.ops.tensors import TILE
+from mmtune.ops.types import AnyTensor, DataType, Device, Tensor, TorchTensor
 
 FACTOR = 4.0
 """A result is wrong if its errors are over this many times what rounding explains."""
@@ -12,26 +14,36 @@ ERROR_FLOOR = 1e-5
 """Errors below this count as this, so that an exact baseline doesn't fail every other order of summing."""
 MAX_BASELINE_ERROR = 0.5
 """Even bfp4 stays below this. A baseline above it is itself wrong."""
-_CANARY, _CANARY_TILES = 3.0, 64
+_CANARY_VALUE = 3.0
+_CANARY_TILES = 64
+_CANARY_GROWTH = 4
 
 
 class Errors(NamedTuple):
-    """Against the fp32 reference, and relative to it."""
+    """A result's errors against the fp32 reference, and relative to it."""
 
     l2: float
     largest: float
 
+    def floored(self) -> "Errors":
+        """Return these errors, raised to ERROR_FLOOR."""
+        return Errors(l2=max(self.l2, ERROR_FLOOR), largest=max(self.largest, ERROR_FLOOR))
+
     def within(self, baseline: "Errors") -> bool:
-        return all(ours <= FACTOR * max(theirs, ERROR_FLOOR) for ours, theirs in zip(self, baseline, strict=True))
+        """Tell whether both errors are at most FACTOR times the baseline's."""
+        baseline = baseline.floored()
+        return self.l2 <= FACTOR * baseline.l2 and self.largest <= FACTOR * baseline.largest
 
     def __str__(self) -> str:
         return f"relative L2 {self.l2:.3g}, largest error {self.largest:.3g}"
 
 
-def modelled_error(op: Op[Any], problem: Any, chip: Chip, config: Config) -> float | None:
+def modelled_error(op: Op[Any], problem: object, chip: Chip, config: Config) -> float | None:
     """Return a config's modelled relative L2 error, or None if the op has no error model."""
     modelled = op.error(problem, chip, op.table(problem, chip, [config]))
-    return None if modelled is None else float(modelled[0])
+    if modelled is None:
+        return None
+    return float(modelled[0])
 
 
 def verdict(found: Errors, baseline: Errors, modelled_l2: float | None, allowed_l2: float) -> tuple[str, str]:
@@ -40,8 +52,10 @@ def verdict(found: Errors, baseline: Errors, modelled_l2: float | None, allowed_
     Rounding explains the baseline's errors, or the modelled ones if those are greater: a big K block is many times
     less accurate than the plain call, and has still computed the right thing.
     """
-    growth = max(1.0, (modelled_l2 or 0.0) / max(baseline.l2, ERROR_FLOOR))
-    explained = Errors(growth * max(baseline.l2, ERROR_FLOOR), growth * max(baseline.largest, ERROR_FLOOR))
+    explained = baseline.floored()
+    if modelled_l2 is not None and modelled_l2 > explained.l2:
+        growth = modelled_l2 / explained.l2
+        explained = Errors(l2=modelled_l2, largest=growth * explained.largest)
     if not found.within(explained):
         return "wrong", f"{found}; the baseline has {baseline}"
     if found.l2 > allowed_l2:
@@ -49,8 +63,8 @@ def verdict(found: Errors, baseline: Errors, modelled_l2: float | None, allowed_
     return "ok", ""
 
 
-def to_host(tensor: Any) -> Any:
-    """As fp32 torch. The chips of a mesh are stacked in a new first dim."""
+def to_host(tensor: AnyTensor) -> TorchTensor:
+    """Return a tensor's values in fp32. The chips of a mesh are stacked in a new first dim."""
     import torch
 
     if isinstance(tensor, torch.Tensor):
@@ -58,43 +72,68 @@ def to_host(tensor: Any) -> Any:
     import ttnn
 
     parts = [ttnn.to_torch(part).float() for part in ttnn.get_device_tensors(tensor)]
-    return parts[0] if len(parts) == 1 else torch.stack(parts)
+    if len(parts) == 1:
+        return parts[0]
+    return torch.stack(parts)
 
 
-def errors(result: Any, reference: Any) -> Errors:
+def errors(result: TorchTensor, reference: TorchTensor) -> Errors:
+    """Compare a result with the reference. One of the wrong size, or that is not finite, has infinite errors."""
     if result.numel() != reference.numel() or not result.isfinite().all():
-        return Errors(math.inf, math.inf)
+        return Errors(l2=math.inf, largest=math.inf)
     difference = result.reshape(reference.shape) - reference
-    ratios = (difference.norm() / reference.norm(), difference.abs().max() / reference.abs().max())
-    return Errors(*(float(ratio.nan_to_num(0, math.inf)) for ratio in ratios))
+    return Errors(
+        l2=_relative(difference.norm(), reference.norm()),
+        largest=_relative(difference.abs().max(), reference.abs().max()),
+    )
 
 
-def guarded(device: Any, call: Callable[[], Any]) -> tuple[Any, bool]:
-    """Run `call` into an output full of NaN, with canaries behind it. Returns the result, and whether they lived.
+def _relative(error: TorchTensor, size: TorchTensor) -> float:
+    """Divide an error by a size. Where the reference is all zeros, only an exact result has a finite error."""
+    return float((error / size).nan_to_num(nan=0, posinf=math.inf))
+
+
+def guarded(device: Device, call: Callable[[], Tensor]) -> tuple[TorchTensor, bool]:
+    """Run `call` into an output full of NaN, with a canary behind it. Returns the result, and whether the canary lived.
 
     No argument of `minimal_matmul` names an output, so this relies on ttnn's allocator giving the same requests the
     same addresses: a first run shows where the output goes, and that place is poisoned and freed for the second.
     """
-    import torch
     import ttnn
 
-    def filled(shape: Any, dtype: Any, value: float, memory_config: Any) -> Any:
-        host = ttnn.from_torch(torch.full(tuple(shape), value), dtype=dtype, layout=ttnn.TILE_LAYOUT)
-        return ttnn.to_device(host, device, memory_config)
-
     first = call()
-    shape, dtype, memory_config, address = first.shape, first.dtype, first.memory_config(), first.buffer_address()
-    in_dram, tiles = memory_config.buffer_type == ttnn.BufferType.DRAM, _CANARY_TILES
-    while True:  # DRAM fills upwards, but a small tensor would drop into the hole that a moved operand left
-        canary = filled((32 * tiles, 32), ttnn.bfloat16, _CANARY, ttnn.DRAM_MEMORY_CONFIG)
-        if not in_dram or canary.buffer_address() > address:
-            break
-        ttnn.deallocate(canary)
-        tiles *= 4
-    poison = ttnn.from_torch(torch.full(tuple(shape), math.nan), dtype=dtype, layout=ttnn.TILE_LAYOUT)
-    ttnn.copy_host_to_device_tensor(poison, first)
+    address = first.buffer_address()
+    canary = _canary_behind(first, device)
+    ttnn.copy_host_to_device_tensor(_filled(first.shape, math.nan, first.dtype), first)
     ttnn.deallocate(first)
+
     second = call()
     if second.buffer_address() != address:
         raise RuntimeError("the gate could not prefill the output: it moved between two equal calls")
-    return to_host(second), bool((to_host(canary) == _CANARY).all())
+    result = to_host(second)
+    canary_lives = bool((to_host(canary) == _CANARY_VALUE).all())
+    return result, canary_lives
+
+
+def _canary_behind(output: Tensor, device: Device) -> Tensor:
+    """Put a tensor of known values in DRAM, above the output if that is in DRAM too."""
+    import ttnn
+
+    output_is_in_dram = output.memory_config().buffer_type == ttnn.BufferType.DRAM
+    tiles = _CANARY_TILES
+    while True:
+        on_host = _filled((tiles * TILE, TILE), _CANARY_VALUE, ttnn.bfloat16)
+        canary = ttnn.to_device(on_host, device, ttnn.DRAM_MEMORY_CONFIG)
+        if not output_is_in_dram or canary.buffer_address() > output.buffer_address():
+            return canary
+        # DRAM fills upwards, but a small tensor drops into the hole that a resharded operand left.
+        ttnn.deallocate(canary)
+        tiles *= _CANARY_GROWTH
+
+
+def _filled(shape: Iterable[int], value: float, dtype: DataType) -> Tensor:
+    """Make a tiled tensor of one value on the host."""
+    import torch
+    import ttnn
+
+    return ttnn.from_torch(torch.full(tuple(shape), value), dtype=dtype, layout=ttnn.TILE_LAYOUT)

@@ -1,5 +1,9 @@
-"""Spend timings well: each new config costs seconds of compilation, and another sample of it costs little."""
+"""Spend timings well: each new config costs seconds of compilation, and another sample of it costs little.
 
+A candidate is known here by its index in the ranking, so index 0 is the one that is predicted to be fastest.
+"""
+
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from statistics import median
@@ -8,90 +12,137 @@ from typing import Any
 import numpy as np
 
 from mmtune.measure.statistics import is_faster, noise
-from mmtune.ops import Table
+from mmtune.ops import Config, Table
+from mmtune.ops.base import Families, leaves_choice_to_library
+from mmtune.ops.table import Array
 from mmtune.selector.ranker import Ranking
 
 EFFORTS = ("quick", "normal", "exhaustive")
 TOP = 8
+"""Every effort times this many of the best-ranked candidates."""
 EXPLORE = 2
-"""Random configs that `normal` adds, so that the next model also sees some that this one dislikes."""
-FIRST_SAMPLES, SAMPLES = 3, 9
+"""`normal` adds this many random configs, so that the next model also sees some that this one dislikes."""
+EXPLORED_SHARE = 0.25
+LEAST_EXPLORED = 32
+"""They are drawn from this share of the ranking, from the top, or from this many candidates if that is more."""
+FIRST_SAMPLES = 3
+SAMPLES = 9
 CLEAR_LOSS = 1.25
 """A config this many times slower than the best stops after its first samples."""
-SECOND_LOOKS, SECOND_LOOK_BAND = 3, 1.8
+SECOND_LOOKS = 3
+SECOND_LOOK_BAND = 1.8
+"""A busy moment can make a good config look like a loser, so those within this factor of the best are timed again."""
 DISTURBED = 1.15
 """Interference only adds time, so of two runs of one config that differ by this factor, the slower is dropped."""
-FINALISTS, FINAL_ROUNDS, FINAL_BAND = 4, 5, 1.1
+FINALISTS = 4
+FINAL_ROUNDS = 5
+FINAL_BAND = 1.1
+"""The finalists are the fastest few within this factor of the best."""
+
+_DEFAULTS_GROUP = -1
+_BY_COLUMNS = Families()
 
 Measure = Callable[[int, int], list[float]]
-"""From a candidate's place in the ranking and a count, to that many new samples in ns; none if it failed."""
+"""Given a candidate's index and a count, it returns that many new samples in ns, or none if the candidate failed."""
 
 
-def neighbours(candidates: Table, index: int) -> list[int]:
-    """One step each way in each parameter, and the first of each other family. Candidates are in order of rank.
+def groups(op: Families, candidates: Table) -> Array:
+    """Return each candidate's family, with the library's own choices in a group apart."""
+    return np.where(op.is_default(candidates), _DEFAULTS_GROUP, op.family(candidates))
 
-    Parameters are tied (a smaller block may need a smaller subblock), so a step takes the nearest value that any
+
+def neighbours(candidates: Table, index: int, op: Families = _BY_COLUMNS) -> list[int]:
+    """List a candidate's neighbours: one step each way in each param, and the best-ranked of each other family.
+
+    Params are tied (a smaller block may need a smaller subblock), so a step takes the nearest value that any
     candidate has, and of those candidates the one that changes least else.
     """
-    matrix = np.stack(list(vars(candidates).values()), axis=1)
-    kind = 2 * getattr(candidates, "family", np.zeros(len(matrix), int))
-    kind = np.where(getattr(candidates, "is_default", 0), -1, kind)
-    found = {int(first) for first in np.unique(kind, return_index=True)[1] if kind[first] != kind[index]}
-    peers = np.flatnonzero(kind == kind[index])
-    changes = (matrix[peers] != matrix[index]).sum(axis=1)
-    for gaps in (matrix[peers] - matrix[index]).T:
-        for steps in (gaps, -gaps):
-            if (steps > 0).any():
-                nearest = np.flatnonzero(steps == steps[steps > 0].min())
-                found.add(int(peers[nearest[np.argmin(changes[nearest])]]))
+    group = groups(op, candidates)
+    _, first_of_each_group = np.unique(group, return_index=True)
+    found = {int(first) for first in first_of_each_group if group[first] != group[index]}
+
+    params = np.stack(list(vars(candidates).values()), axis=1)
+    peers = np.flatnonzero(group == group[index])
+    differences = params[peers] - params[index]
+    params_changed = np.count_nonzero(differences, axis=1)
+    for difference in differences.T:
+        for steps in (difference, -difference):
+            is_ahead = steps > 0
+            if not is_ahead.any():
+                continue
+            nearest = np.flatnonzero(steps == steps[is_ahead].min())
+            least_changed = nearest[np.argmin(params_changed[nearest])]
+            found.add(int(peers[least_changed]))
     return sorted(found)
 
 
 @dataclass
 class Search:
+    """Decides which candidates of a ranking to time, and how often."""
+
     ranking: Ranking
     measure: Measure
     budget: int | None = None
     """The most configs to try."""
+    op: Families = _BY_COLUMNS
     samples: dict[int, list[float]] = field(default_factory=dict)
     """The verdict on each config that was tried: the samples that count, without those of disturbed runs."""
     on_verdict: Callable[[int, list[float]], None] | None = None
-    """Told a config's place and the samples that count, each time that the search has timed it."""
+    """It is told a config's index and the samples that count, each time that the search has timed it."""
     _best_ns: float | None = field(default=None, init=False)
     """The fastest median so far, or None if it must be worked out again."""
 
     def run(self, effort: str, seed: int = 0) -> "Search":
-        count = len(self.ranking.time_ns)
-        defaults = np.flatnonzero(getattr(self.ranking.candidates, "is_default", 0))[:1].tolist()
-        self.try_all([*range(min(1, count)), *defaults, *range(count if effort == "exhaustive" else min(TOP, count))])
+        """Search with one of the EFFORTS. Afterwards, `leaders` gives the result."""
+        self.try_all(self._first_tries(effort))
         if effort == "normal":
-            while self.leaders() and self._climb():
-                pass
-            untried = np.setdiff1d(np.arange(max(count // 4, min(count, 4 * TOP))), list(self.samples))
-            self.try_all(np.random.default_rng(seed).permutation(untried)[:EXPLORE].tolist())
-            while self.leaders() and self._climb():
-                pass
-        for _ in range(SECOND_LOOKS):  # a busy moment can make a good config look like a loser
-            for index in self.within(SECOND_LOOK_BAND):
+            self._climb()
+            self.try_all(self._random_tries(seed))
+            self._climb()
+        for _ in range(SECOND_LOOKS):
+            for index in self._within(SECOND_LOOK_BAND):
                 self._time_again(index)
-        self.retime(self.within(FINAL_BAND)[:FINALISTS])
+        self.retime(self._within(FINAL_BAND)[:FINALISTS])
         return self
+
+    def _first_tries(self, effort: str) -> list[int]:
+        """List the top of the ranking. The library's own choice comes second, so that a small budget includes it."""
+        ranked = list(range(len(self.ranking.time_ns)))
+        if effort != "exhaustive":
+            ranked = ranked[:TOP]
+        defaults = np.flatnonzero(self.op.is_default(self.ranking.candidates)).tolist()
+        return [*ranked[:1], *defaults[:1], *ranked[1:]]
+
+    def _random_tries(self, seed: int) -> list[int]:
+        count = len(self.ranking.time_ns)
+        explored = max(int(EXPLORED_SHARE * count), min(count, LEAST_EXPLORED))
+        untried = np.setdiff1d(np.arange(explored), list(self.samples))
+        shuffled = np.random.default_rng(seed).permutation(untried)
+        return [int(index) for index in shuffled[:EXPLORE]]
 
     def try_all(self, indices: Iterable[int]) -> None:
         """Time each config that has not been tried, within the budget."""
         best_ns = self._best_ns
         if best_ns is None:
-            best_ns = min((median(samples) for samples in self.samples.values() if samples), default=np.inf)
+            best_ns = min((median(samples) for samples in self.samples.values() if samples), default=math.inf)
         for index in indices:
             if index in self.samples or len(self.samples) == self.budget:
                 continue
-            samples = self.measure(index, FIRST_SAMPLES)
-            if samples and min(samples) < CLEAR_LOSS * best_ns:
-                more = self.measure(index, SAMPLES - FIRST_SAMPLES)
-                samples = more and samples + more
+            samples = self._first_timing(index, best_ns)
             self._keep(index, samples)
-            best_ns = min(best_ns, median(samples or [np.inf]))
+            if samples:
+                best_ns = min(best_ns, median(samples))
         self._best_ns = best_ns
+
+    def _first_timing(self, index: int, best_ns: float) -> list[float]:
+        """Return a new config's samples: a few if it clearly loses, and none if it fails at any point."""
+        first = self.measure(index, FIRST_SAMPLES)
+        if not first or min(first) >= CLEAR_LOSS * best_ns:
+            return first
+        rest = self.measure(index, SAMPLES - FIRST_SAMPLES)
+        if not rest:
+            return []
+        return first + rest
 
     def _keep(self, index: int, samples: list[float]) -> None:
         self.samples[index] = samples
@@ -99,46 +150,95 @@ class Search:
         if self.on_verdict:
             self.on_verdict(index, samples)
 
-    def _climb(self) -> bool:
-        """Try the best's neighbours, the most promising first, until one is faster. Whether one was."""
+    def _climb(self) -> None:
+        """Move from neighbour to faster neighbour, until the best config has none."""
+        has_improved = bool(self.leaders())
+        while has_improved:
+            has_improved = self._step()
+
+    def _step(self) -> bool:
+        """Try the best config's neighbours in order of rank, until one is faster. Returns whether one was."""
         best = self.leaders()[0]
-        for index in neighbours(self.ranking.candidates, best):
+        for index in neighbours(self.ranking.candidates, best, self.op):
             self.try_all([index])
-            if self.samples.get(index) and is_faster(self.samples[index], self.samples[best]):
+            if self.beats(index, best):
                 return True
         return self.leaders()[0] != best
 
-    def leaders(self) -> list[int]:
-        """What was timed, fastest first."""
-        return sorted(
-            (index for index, samples in self.samples.items() if samples), key=lambda i: median(self.samples[i])
-        )
+    def beats(self, index: int, other: int) -> bool:
+        """Tell whether both configs have been timed, and the first is faster by more than the noise."""
+        if not self.samples.get(index) or not self.samples.get(other):
+            return False
+        return is_faster(self.samples[index], self.samples[other])
 
-    def within(self, band: float) -> list[int]:
+    def leaders(self) -> list[int]:
+        """List the configs that were timed, fastest first."""
+        timed = [index for index, samples in self.samples.items() if samples]
+        return sorted(timed, key=self._median_ns)
+
+    def _median_ns(self, index: int) -> float:
+        return median(self.samples[index])
+
+    def _within(self, band: float) -> list[int]:
+        """List the configs whose time is less than `band` times the best, fastest first."""
         leaders = self.leaders()
-        return [i for i in leaders if median(self.samples[i]) < band * median(self.samples[leaders[0]])]
+        if not leaders:
+            return []
+        limit_ns = band * self._median_ns(leaders[0])
+        return [index for index in leaders if self._median_ns(index) < limit_ns]
 
     def retime(self, indices: list[int], afresh: bool = False) -> None:
-        """In turns, so that a drift in clock or temperature falls on all alike."""
-        for turn in range(FINAL_ROUNDS if len(indices) > 1 else 0):
+        """Time configs in turns, so that a drift in clock or temperature falls on all alike.
+
+        With `afresh`, the samples that they had before no longer count.
+        """
+        if len(indices) < 2:
+            return
+        for turn in range(FINAL_ROUNDS):
             for index in indices:
-                self._time_again(index, forget=afresh and not turn)
+                self._time_again(index, forget=afresh and turn == 0)
 
     def _time_again(self, index: int, forget: bool = False) -> None:
         before = self.samples[index]
-        more = before and self.measure(index, FIRST_SAMPLES)
-        if forget or not more or median(more) * DISTURBED < median(before):
+        if not before:  # it has failed, and stays failed
+            self._keep(index, [])
+            return
+        more = self.measure(index, FIRST_SAMPLES)
+        if forget or not more:
             self._keep(index, more)
-        elif median(more) < DISTURBED * median(before):
-            self._keep(index, before + more)
-        else:  # the new run was the disturbed one
-            self._keep(index, before)
+        else:
+            self._keep(index, _undisturbed(before, more))
 
 
-def winner(timed: list[tuple[dict[str, Any], list[float]]], space_size: int) -> dict[str, Any]:
-    """What a measured pick rests on, from configs and their samples. The default wins any tie that it is in."""
-    order = sorted(timed, key=lambda each: median(each[1]))
-    tied = [each for each in order if not is_faster(order[0][1], each[1])]
-    config, samples = next((each for each in tied if each[0].get("family") == "default"), order[0])
-    facts = {"time_ns": median(samples), "noise": noise(samples, samples), "ties": len(tied) - 1}
-    return {"config": config, **facts, "timed": len(timed), "space_size": space_size}
+def _undisturbed(earlier: list[float], later: list[float]) -> list[float]:
+    """Pool two runs of one config, unless one of them is so much slower that something must have disturbed it."""
+    if DISTURBED * median(later) < median(earlier):
+        return later
+    if DISTURBED * median(earlier) <= median(later):
+        return earlier
+    return earlier + later
+
+
+def winner(timed: list[tuple[Config, list[float]]], space_size: int) -> dict[str, Any]:
+    """Choose among configs by their samples, and return the entry that artifacts and the tune cache store.
+
+    The default wins any tie that it is in.
+    """
+
+    def median_ns(config_and_samples: tuple[Config, list[float]]) -> float:
+        _, samples = config_and_samples
+        return median(samples)
+
+    fastest_first = sorted(timed, key=median_ns)
+    _, fastest_samples = fastest_first[0]
+    tied = [(config, samples) for config, samples in fastest_first if not is_faster(fastest_samples, samples)]
+    tied_defaults = [(config, samples) for config, samples in tied if leaves_choice_to_library(config)]
+    config, samples = (tied_defaults or fastest_first)[0]
+    return {
+        "config": config,
+        "time_ns": median(samples),
+        "noise": noise(samples, samples),
+        "ties": len(tied) - 1,
+        "timed": len(timed),
+        "space_size": space_size,
+    }

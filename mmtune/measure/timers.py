@@ -4,14 +4,18 @@ import importlib.util
 import os
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from statistics import median_high
+from typing import Any, NamedTuple, TypeAlias
 
 from mmtune.errors import InputError
+from mmtune.ops.types import Device
 
 TRACE_REGION_BYTES = 64 << 20
 TRACE_NS = 2e6
 """Repeats are added to a trace until it is about this long, so that the host's jitter is small beside it."""
+MIN_REPEATS = 2
 MAX_REPEATS = 64
 PROFILER_VARIABLES = (
     "TT_METAL_DEVICE_PROFILER",
@@ -19,96 +23,128 @@ PROFILER_VARIABLES = (
     "TT_METAL_PROFILER_CPP_POST_PROCESS",
 )
 _KERNEL_TIME = "DEVICE KERNEL DURATION [ns]"
+_METAL_LIBRARY = "build/lib/libtt_metal.so"
+
+Call: TypeAlias = Callable[[], object]
+TraceId: TypeAlias = Any
+"""A `ttnn.MeshTraceId`."""
 
 
-def trace(device: Any, call: Callable[[], Any], samples: int) -> list[float]:
+def trace(device: Device, call: Call, samples: int) -> list[float]:
     """Replay a trace of one call and a trace of many. The difference is free of the cost of starting a replay."""
     import ttnn
 
-    traces: list[Any] = []
-
-    def capture(calls: int) -> Any:
-        traces.append(ttnn.begin_trace_capture(device, cq_id=0))
-        try:
-            for _ in range(calls):
-                call()
-        finally:  # a capture that is left open blocks the device's queue
-            ttnn.end_trace_capture(device, traces[-1], cq_id=0)
-        replay(traces[-1])  # the first replay is slower
-        return traces[-1]
-
-    def replay(trace_id: Any) -> int:
-        start = time.perf_counter_ns()
-        ttnn.execute_trace(device, trace_id, cq_id=0, blocking=False)
-        ttnn.synchronize_device(device)
-        return time.perf_counter_ns() - start
-
     call()  # a capture can't load a program, and a worker that was restarted has none
     ttnn.synchronize_device(device)
-    try:
-        one = capture(1)
-        repeats = max(2, min(MAX_REPEATS, int(TRACE_NS / replay(one))))
-        many = capture(1 + repeats)
-        pairs = [(replay(one), replay(many)) for _ in range(samples)]
-    finally:
-        for trace_id in traces:
-            ttnn.release_trace(device, trace_id)
-    fixed = sorted(short for short, _ in pairs)[len(pairs) // 2]
-    return [(long - fixed if long > fixed else long) / repeats for _, long in pairs]
+
+    short_times_ns = []
+    long_times_ns = []
+    with ExitStack() as on_exit:
+        short_trace = _capture(device, call, 1, on_exit)
+        repeats = int(TRACE_NS / _replay_ns(device, short_trace))
+        repeats = max(MIN_REPEATS, min(MAX_REPEATS, repeats))
+        long_trace = _capture(device, call, 1 + repeats, on_exit)
+        for _ in range(samples):
+            short_times_ns.append(_replay_ns(device, short_trace))
+            long_times_ns.append(_replay_ns(device, long_trace))
+
+    short_ns = median_high(short_times_ns)
+    times_ns = []
+    for time_ns in long_times_ns:
+        if time_ns > short_ns:  # jitter must not make a time negative
+            time_ns -= short_ns
+        times_ns.append(time_ns / repeats)
+    return times_ns
 
 
-def profiler(device: Any, call: Callable[[], Any], samples: int) -> list[float]:
-    """Kernel time from the device profiler, summed over the call's programs, on the slowest chip."""
+def _capture(device: Device, call: Call, calls: int, on_exit: ExitStack) -> TraceId:
+    """Capture a trace of some calls, which `on_exit` will release."""
     import ttnn
 
-    if unset := [name for name in PROFILER_VARIABLES if os.environ.get(name) != "1"]:
-        raise InputError(f"the profiler timer needs a Tracy build of tt-metal and {unset[0]}=1; use --timer trace")
+    trace_id = ttnn.begin_trace_capture(device, cq_id=0)
+    on_exit.callback(ttnn.release_trace, device, trace_id)
+    try:
+        for _ in range(calls):
+            call()
+    finally:  # a capture that is left open blocks the device's queue
+        ttnn.end_trace_capture(device, trace_id, cq_id=0)
+    _replay_ns(device, trace_id)  # the first replay is slower
+    return trace_id
 
-    def read() -> float:
-        ttnn.synchronize_device(device)
-        ttnn.ReadDeviceProfiler(device)
-        chips = ttnn.profiler.get_latest_programs_perf_data().values()
-        timed = [[p.program_analyses_results.get(_KERNEL_TIME) for p in programs] for programs in chips]
-        return float(max((sum(result.duration for result in results if result) for results in timed), default=0))
+
+def _replay_ns(device: Device, trace_id: TraceId) -> int:
+    import ttnn
+
+    start_ns = time.perf_counter_ns()
+    ttnn.execute_trace(device, trace_id, cq_id=0, blocking=False)
+    ttnn.synchronize_device(device)
+    return time.perf_counter_ns() - start_ns
+
+
+def profiler(device: Device, call: Call, samples: int) -> list[float]:
+    """Read kernel times from the device profiler, summed over the call's programs, on the slowest chip."""
+    for name in PROFILER_VARIABLES:
+        if os.environ.get(name) != "1":
+            raise InputError(f"the profiler timer needs a Tracy build of tt-metal and {name}=1; use --timer trace")
 
     call()
-    read()  # drop that, and what ran before
-    times = []
+    _read_profiler_ns(device)  # this drops that run, and whatever ran before it
+    times_ns = []
     for _ in range(samples):
         call()
-        times.append(read())
-    if not all(times):
+        times_ns.append(_read_profiler_ns(device))
+    if not all(times_ns):
         raise InputError("the device profiler returned no times, so this build lacks it; use --timer trace")
-    return times
+    return times_ns
+
+
+def _read_profiler_ns(device: Device) -> float:
+    """Return the slowest chip's kernel time since the profiler was last read."""
+    import ttnn
+
+    ttnn.synchronize_device(device)
+    ttnn.ReadDeviceProfiler(device)
+    slowest_ns = 0.0
+    for programs in ttnn.profiler.get_latest_programs_perf_data().values():
+        results = [program.program_analyses_results.get(_KERNEL_TIME) for program in programs]
+        chip_ns = float(sum(result.duration for result in results if result))
+        slowest_ns = max(slowest_ns, chip_ns)
+    return slowest_ns
 
 
 def has_profiler() -> bool:
-    """Whether ttnn is a Tracy build. Only a build without the profiler holds the message that refuses it."""
+    """Tell whether ttnn is a Tracy build. Only a build without the profiler holds the message that refuses it."""
     spec = importlib.util.find_spec("ttnn")
-    package = Path(spec.origin).parent if spec and spec.origin else Path()
-    libraries = [*package.glob("build/lib/libtt_metal.so"), *package.parent.parent.glob("build/lib/libtt_metal.so")]
-    return bool(libraries) and b"requires a Tracy-enabled build" not in libraries[0].read_bytes()
+    if spec is None or spec.origin is None:
+        return False
+    package = Path(spec.origin).parent
+    source_tree = package.parent.parent
+    for library in (package / _METAL_LIBRARY, source_tree / _METAL_LIBRARY):
+        if library.exists():
+            return b"requires a Tracy-enabled build" not in library.read_bytes()
+    return False
 
 
-def wall(device: Any, call: Callable[[], Any], samples: int) -> list[float]:
-    """The host's clock, for ops that run on the host."""
-
-    def timed() -> float:
-        start = time.perf_counter_ns()
+def wall(device: Device, call: Call, samples: int) -> list[float]:
+    """Time a call by the host's clock. This is for ops that run on the host."""
+    call()  # another config ran last, and left the caches and the allocator its way
+    times_ns: list[float] = []
+    for _ in range(samples):
+        start_ns = time.perf_counter_ns()
         call()
-        return time.perf_counter_ns() - start
-
-    timed()  # another config ran last, and left the caches and the allocator its way
-    return [timed() for _ in range(samples)]
+        times_ns.append(time.perf_counter_ns() - start_ns)
+    return times_ns
 
 
 class Timer(NamedTuple):
-    run: Callable[[Any, Callable[[], Any], int], list[float]]
+    """A way to time a call, and what stored rows call its times."""
+
+    run: Callable[[Device, Call, int], list[float]]
     time_kind: str
 
 
 TIMERS = {
-    "trace": Timer(trace, "host_trace"),
-    "profiler": Timer(profiler, "device_kernel"),
-    "wall": Timer(wall, "wall"),
+    "trace": Timer(trace, time_kind="host_trace"),
+    "profiler": Timer(profiler, time_kind="device_kernel"),
+    "wall": Timer(wall, time_kind="wall"),
 }

@@ -21,7 +21,7 @@ _BUILT_IN = {
 
 @cache
 def get(name: str) -> Op[Any]:
-    """A built-in op, or one that an installed package registers under the `mmtune.ops` entry point."""
+    """Return a built-in op, or one that an installed package registers under the `mmtune.ops` entry point."""
     if name in _BUILT_IN:
         entry = metadata.EntryPoint(name, _BUILT_IN[name], GROUP)
     else:
@@ -29,5 +29,6 @@ def get(name: str) -> Op[Any]:
         if name not in installed:
             raise unknown("op", name, [*_BUILT_IN, *installed])
         entry = installed[name]
-    op: Op[Any] = entry.load()()
+    op_class = entry.load()
+    op: Op[Any] = op_class()
     return op

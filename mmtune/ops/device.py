@@ -8,6 +8,7 @@ from typing import Any
 
 from mmtune.errors import InputError, unknown
 from mmtune.ops.chip import BLACKHOLE, BOARDS, MESH_SHAPES, PCIE_DEVICES, board_named, require_ttnn, stand_in
+from mmtune.ops.types import Device
 
 MeshShape = tuple[int, int]
 ONE_CHIP = (1, 1)
@@ -20,9 +21,14 @@ def check_mesh(board: str, shape: MeshShape) -> None:
     _check_size(board, shape, math.prod(MESH_SHAPES.get(board, ONE_CHIP)))
 
 
+def _written(shape: MeshShape) -> str:
+    rows, columns = shape
+    return f"{rows}x{columns}"
+
+
 def _check_size(board: str, shape: MeshShape, chips: int) -> None:
     if min(shape) < 1 or math.prod(shape) > chips:
-        raise InputError(f"{board} has no {shape[0]}x{shape[1]} mesh; name one of at most {chips} chips")
+        raise InputError(f"{board} has no {_written(shape)} mesh; name one of at most {chips} chips")
 
 
 def check_dispatch(board: str, dispatch: str | None) -> None:
@@ -35,7 +41,7 @@ def check_dispatch(board: str, dispatch: str | None) -> None:
 
 
 def _check_whole_cards_are_visible(board: str) -> None:
-    """ttnn aborts on half of a p300, unless the user has described that half in a mesh graph of their own."""
+    """Refuse half of a p300, on which ttnn aborts unless the user has described it in a mesh graph of their own."""
     visible = os.environ.get("TT_VISIBLE_DEVICES")
     if not visible or stand_in() or os.environ.get("TT_MESH_GRAPH_DESC_PATH"):
         return
@@ -56,11 +62,13 @@ def enclosing_shape(shape: MeshShape, system: MeshShape) -> MeshShape:
     chips = math.prod(system)
     if math.prod(shape) == chips:
         return shape
-    transposed = (system[1], system[0])
+    wanted_rows, wanted_columns = shape
+    system_rows, system_columns = system
+    transposed = (system_columns, system_rows)
     for rows, columns in (system, transposed, (1, chips), (chips, 1)):
-        if shape[0] <= rows and shape[1] <= columns:
+        if wanted_rows <= rows and wanted_columns <= columns:
             return rows, columns
-    raise InputError(f"a {shape[0]}x{shape[1]} mesh is no part of this {system[0]}x{system[1]} one; name one that is")
+    raise InputError(f"a {_written(shape)} mesh is no part of this {_written(system)} one; name one that is")
 
 
 def _whole_shape(board: str) -> MeshShape:
@@ -69,13 +77,15 @@ def _whole_shape(board: str) -> MeshShape:
         return ONE_CHIP
     system = system_mesh_shape()
     usual = MESH_SHAPES[board]
-    return usual if math.prod(usual) == math.prod(system) else system
+    if math.prod(usual) == math.prod(system):
+        return usual
+    return system
 
 
 @contextmanager
 def open_board(
     board: str, shape: MeshShape | None, fabric: str | None, dispatch: str | None = None, **options: Any
-) -> Iterator[Any]:
+) -> Iterator[Device]:
     """Open the board's whole mesh, or one of `shape`. A single chip needs no fabric and gets none.
 
     `dispatch` is "eth", "worker", or None for ttnn's default. `options` go to `ttnn.open_mesh_device`.
@@ -116,7 +126,7 @@ def open_board(
         yield device
 
 
-def _close(device: Any) -> None:
+def _close(device: Device) -> None:
     """Close a device. ttnn's function is looked up only now, since `resources` wraps it while a device is open."""
     import ttnn
 

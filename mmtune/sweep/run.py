@@ -20,21 +20,28 @@ from mmtune.ops import Chip, Op
 from mmtune.ops.base import to_json
 from mmtune.selector.ranker import Ranking
 from mmtune.sweep.host_faults import is_host_fault
-from mmtune.sweep.runners import Runner
+from mmtune.sweep.runners import Row, Runner
 from mmtune.sweep.supervisor import Failure
 
 NORMAL_CONFIGS = 30
+"""The normal effort tries about this many configs."""
+SAMPLED_PROBLEMS = 50
+"""--dry-run counts the candidates of at most this many problems."""
+LOCK_NAME_LENGTH = 3
+"""Problems whose ids start alike share a lock, which bounds the number of lock files."""
 NOISY = 0.1
 """A winner whose samples spread by more than this may be the wrong one."""
 SECONDS_PER_CONFIG = {"model": 0.1, "replay": 0.005, "wall": 0.5, "trace": 4.0, "profiler": 4.0}
 """Guesses, for --dry-run. On a card nearly all of it is compilation."""
 
-Rows = dict[str, dict[str, Any]]
+Rows = dict[str, Row]
 """A problem's stored rows, by config."""
 
 
 @dataclass(frozen=True)
 class Effort:
+    """How hard a sweep searches each problem."""
+
     level: str = "normal"
     max_configs: int | None = None
     seed: int = 0
@@ -42,6 +49,8 @@ class Effort:
 
 @dataclass
 class Outcome:
+    """How the sweep of one problem went."""
+
     problem: Any
     statuses: Counter[str] = field(default_factory=Counter)
     new_rows: int = 0
@@ -52,31 +61,50 @@ class Outcome:
 
 
 def estimate(op: Op[Any], problems: Sequence[Any], chip: Chip, timer: str, effort: Effort) -> tuple[int, float]:
-    """Roughly how many configs a sweep tries, and its seconds. Spaces are counted for a sample of the problems."""
-    sample = problems[:: len(problems) // 50 + 1]
-    most = min(effort.max_configs or math.inf, {"quick": TOP + 1, "normal": NORMAL_CONFIGS}.get(effort.level, math.inf))
-    counts = [min(most, len(op.space(op.concrete(problem, chip), chip))) for problem in sample]
-    configs = round(sum(counts) / max(1, len(sample)) * len(problems))
+    """Guess how many configs a sweep tries, and how many seconds it takes."""
+    most_configs = effort.max_configs or math.inf
+    if effort.level == "quick":
+        most_configs = min(most_configs, TOP + 1)  # the top of the ranking, and the default
+    elif effort.level == "normal":
+        most_configs = min(most_configs, NORMAL_CONFIGS)
+
+    stride = len(problems) // SAMPLED_PROBLEMS + 1
+    counts = []
+    for problem in problems[::stride]:
+        space = op.space(op.concrete(problem, chip), chip)
+        counts.append(min(most_configs, len(space)))
+    configs_per_problem = sum(counts) / max(1, len(counts))
+    configs = round(configs_per_problem * len(problems))
     return configs, configs * SECONDS_PER_CONFIG[timer]
 
 
-def identity(runner: Runner, problem: Any) -> tuple[Any, str]:
-    """The problem with its shards filled in, and the id that its comparable rows share."""
-    op, chip = runner.op, runner.chip(problem)
-    problem = problem if runner.time_kind == "replay" else op.concrete(problem, chip)
+def identity(runner: Runner, problem: object) -> tuple[Any, str]:
+    """Return the problem with what a spec may leave open filled in, and the id that its comparable rows share."""
+    op = runner.op
+    chip = runner.chip(problem)
+    if runner.time_kind != "replay":  # a recording is looked up by the problem as it was stored
+        problem = op.concrete(problem, chip)
     return problem, digest(op.name, to_json(problem), chip.key, op.fingerprint(), runner.target.timer)
 
 
 def shard(problems: Sequence[Any], text: str) -> Sequence[Any]:
-    """Every Nth problem. I may count from 0 or from 1: shard N is shard 0."""
-    index, _, count = text.partition("/")
-    if not (re.fullmatch(r"[0-9]{1,9}/[0-9]{1,9}", text) and int(index) <= int(count) > 0):
-        raise InputError(f"--shard is {text!r}; write I/N with I from 1 to N, like 2/8")
-    return problems[(int(index) - 1) % int(count) :: int(count)]
+    """Take every Nth problem, for the text I/N. I may count from 0 or from 1: shard N is shard 0."""
+    match = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", text)
+    if match:
+        index, count = map(int, match.groups())
+        if count > 0 and index <= count:
+            first = (index - 1) % count
+            return problems[first::count]
+    raise InputError(f"--shard is {text!r}; write I/N with I from 1 to N, like 2/8")
 
 
 def lock_path(folder: Path, problem_id: str) -> Path:
-    return folder / ".locks" / problem_id[:3]
+    """Return the file that a sweep locks while it works on a problem."""
+    return folder / ".locks" / problem_id[:LOCK_NAME_LENGTH]
+
+
+def _merged_file(folder: Path, problem_id: str) -> Path:
+    return folder / f"sweep-{problem_id}.parquet"
 
 
 def _pending_folder(folder: Path, problem_id: str) -> Path:
@@ -85,9 +113,10 @@ def _pending_folder(folder: Path, problem_id: str) -> Path:
 
 def stored_rows(folder: Path, problem_id: str) -> Rows:
     """Read a problem's rows, with those that a killed sweep left pending."""
-    merged = folder / f"sweep-{problem_id}.parquet"
-    files = [merged] if merged.exists() else []
-    files += store.files_in(_pending_folder(folder, problem_id))
+    files = list(store.files_in(_pending_folder(folder, problem_id)))
+    merged = _merged_file(folder, problem_id)
+    if merged.exists():
+        files.insert(0, merged)
     rows: Rows = {}
     for file in files:
         for row in store.read_file(file).to_dicts():
@@ -99,7 +128,7 @@ def stored_rows(folder: Path, problem_id: str) -> Rows:
 
 def save_rows(folder: Path, problem_id: str, rows: Rows) -> None:
     """Write all of a problem's rows as one file, which takes the place of any pending ones."""
-    store.write(folder / f"sweep-{problem_id}.parquet", store.frame(rows.values()))
+    store.write(_merged_file(folder, problem_id), store.frame(rows.values()))
     pending = _pending_folder(folder, problem_id)
     if pending.exists():
         shutil.rmtree(pending)
@@ -154,24 +183,26 @@ def sweep(
         "fingerprint": op.fingerprint(),
     }
     timings = _Timings(runner, ranking, shared, rows, save)
-    search = Search(ranking, timings.measure, effort.max_configs, on_verdict=timings.keep_verdict)
+    search = Search(ranking, timings.measure, budget=effort.max_configs, op=op, on_verdict=timings.keep_verdict)
     search.run(effort.level, effort.seed)
     statuses = Counter(row["status"] for row in rows.values())
     outcome = Outcome(problem, statuses, new_rows=_count_verdicts(rows) - verdicts_before)
-    if timed := [row for row in rows.values() if row["status"] == "ok"]:
+    timed = [row for row in rows.values() if row["status"] == "ok"]
+    if timed:
         fastest = min(timed, key=lambda row: row["time_ns"])
         outcome.spread = spread(fastest["raw_samples_ns"])
     return outcome
 
 
-def _blames_host(row: dict[str, Any]) -> bool:
+def _blames_host(row: Row) -> bool:
     """Tell whether an older sweep stored a fault of the host, such as a full disk, as if ttnn refused the config."""
     # It cut a compiler's log short, so the cause of a failed build may be missing. Such a config is tried again too.
     return row["status"] == "refused" and ("build failed" in row["detail"] or is_host_fault(row["detail"]))
 
 
 def _count_verdicts(rows: Rows) -> int:
-    return sum(not _blames_host(row) for row in rows.values())
+    """Count the rows that say something about their config."""
+    return len([row for row in rows.values() if not _blames_host(row)])
 
 
 def _timing_columns(samples_ns: list[float]) -> dict[str, Any]:
@@ -220,11 +251,11 @@ class _Timings:
     def _config(self, index: int) -> str:
         return to_json(self.runner.op.decode(self.ranking.candidates.row(index)))
 
-    def _new_row(self, config: str) -> dict[str, Any]:
+    def _new_row(self, config: str) -> Row:
         row_id = digest(self.shared["problem_id"], config)
         return self.shared | {"id": row_id, "config": config, "status": "ok", "samples_ns": [], "raw_samples_ns": []}
 
-    def _timed(self, row: dict[str, Any], count: int) -> dict[str, Any]:
+    def _timed(self, row: Row, count: int) -> Row:
         """Return the row with more samples, which count until the search says otherwise, or with its failure."""
         config = json.loads(row["config"])
         try:
@@ -237,7 +268,8 @@ class _Timings:
         passed = {"status": "ok", "detail": "", "raw_samples_ns": row["raw_samples_ns"] + new_ns}
         return row | passed | _timing_columns(row["samples_ns"] + new_ns)
 
-    def _store(self, row: dict[str, Any]) -> None:
+    def _store(self, row: Row) -> None:
+        """Move the row to the end, where `save` looks for what has changed."""
         self.rows.pop(row["config"], None)
         self.rows[row["config"]] = row
         self.save()

@@ -6,13 +6,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, TypeAlias
 
 from mmtune import store
 from mmtune.errors import InputError, unknown
 from mmtune.measure.timers import TIMERS
 from mmtune.ops import Chip, Config, Op, Table
-from mmtune.ops.base import to_json
+from mmtune.ops.base import leaves_choice_to_library, to_json
 from mmtune.ops.chip import CPU, board_named
 from mmtune.selector import picker, ranker, settings
 from mmtune.selector.artifact import Artifact
@@ -21,57 +21,75 @@ from mmtune.sweep.supervisor import Failure, Supervisor, Target, check_target
 
 TIMER_NAMES = ("model", *TIMERS, "replay")
 
+Row: TypeAlias = dict[str, Any]
+"""A stored measurement, with the columns of `mmtune.store`."""
+
 
 class Runner(ABC):
+    """Checks and times the configs of one problem at a time."""
+
     measured = False
+    """Whether its times were read from a clock."""
     time_kind: str
 
     def __init__(self, op: Op[Any], target: Target, artifact: Path | Artifact | None) -> None:
-        self.op, self.target, self._artifact = op, target, artifact
+        self.op = op
+        self.target = target
+        self._artifact = artifact
 
     def artifact(self, arch: str) -> Artifact:
+        """Return the artifact that orders the search. If there is none, the cost model's priors do."""
         if isinstance(self._artifact, Artifact):
             return self._artifact
         return settings.artifact_for(self.op.name, arch, self._artifact) or ranker.untrained(self.op, arch)
 
     @abstractmethod
-    def chip(self, problem: Any) -> Chip:
-        """The chip with nothing on it."""
+    def chip(self, problem: object) -> Chip:
+        """Return the chip that the problem will run on, with nothing on it."""
 
     @abstractmethod
-    def load(self, problem: Any) -> tuple[Chip, ranker.Ranking]:
-        """Make this the problem at hand: the chip with its operands on it, and its candidates in order."""
+    def load(self, problem: object) -> tuple[Chip, ranker.Ranking]:
+        """Make this the problem at hand. Returns the chip with the operands on it, and the candidates in order."""
 
     @abstractmethod
     def check(self, config: Config) -> None:
-        """Raises Failure unless the config may be timed."""
+        """Raise Failure unless the config may be timed."""
 
     @abstractmethod
-    def time(self, config: Config, samples: int) -> list[float]: ...
+    def time(self, config: Config, samples: int) -> list[float]:
+        """Return samples of the config's time, in ns."""
 
     def recover(self) -> None:  # noqa: B027
         """Get ready to go on after a Failure."""
 
     def close(self, kill: bool = False) -> None:  # noqa: B027
-        pass
+        """Give the device back. With `kill`, don't wait for it to be closed cleanly."""
 
 
 class OnDevice(Runner):
+    """A supervised worker process runs each config on the device."""
+
     measured = True
 
     def __init__(self, op: Op[Any], target: Target, artifact: Path | Artifact | None) -> None:
         super().__init__(op, target, artifact)
-        self.time_kind = TIMERS[target.timer].time_kind if self.measured else "model"
+        if self.measured:
+            self.time_kind = TIMERS[target.timer].time_kind
         self.supervisor = Supervisor(op, target)
 
-    def chip(self, problem: Any) -> Chip:
+    def chip(self, problem: object) -> Chip:
         return self.supervisor.chip(problem)
 
-    def load(self, problem: Any) -> tuple[Chip, ranker.Ranking]:
-        self.problem, self.loaded_chip = problem, self.supervisor.load(problem)
-        op, chip, artifact = self.op, self.loaded_chip, self.artifact(self.loaded_chip.arch)
-        # A new build gets another chance at what failed on the old one.
-        denied = artifact.denied_for(problem, chip) if artifact.fingerprint == op.fingerprint() else []
+    def load(self, problem: object) -> tuple[Chip, ranker.Ranking]:
+        op = self.op
+        chip = self.supervisor.load(problem)
+        self._problem = problem
+        self._loaded_chip = chip
+
+        artifact = self.artifact(chip.arch)
+        denied = []
+        if artifact.fingerprint == op.fingerprint():  # a new build gets another chance at what failed on the old one
+            denied = artifact.denied_for(problem, chip)
         space = picker.allowed(op, problem, chip, op.candidates(problem, chip), denied)
         if not len(space):
             raise Failure("refused", "no candidate passes the rules")
@@ -94,11 +112,14 @@ class Modelled(OnDevice):
     """The real ttnn on a mock board judges each config, and the cost model supplies its time."""
 
     measured = False
+    time_kind = "model"
 
     def time(self, config: Config, samples: int) -> list[float]:
-        op, problem, chip = self.op, self.problem, self.loaded_chip
-        ranking = ranker.rank(op, self.artifact(chip.arch), problem, chip, op.table(problem, chip, [config]))
-        return [float(ranking.terms.time_ns[0])] * samples
+        chip = self._loaded_chip
+        candidate = self.op.table(self._problem, chip, [config])
+        ranking = ranker.rank(self.op, self.artifact(chip.arch), self._problem, chip, candidate)
+        estimate_ns = float(ranking.terms.time_ns[0])
+        return [estimate_ns] * samples
 
 
 class Replay(Runner):
@@ -107,49 +128,45 @@ class Replay(Runner):
     time_kind = "replay"
 
     def __init__(
-        self,
-        op: Op[Any],
-        target: Target,
-        artifact: Path | Artifact | None,
-        rows: Sequence[dict[str, Any]],
-        noise: float,
+        self, op: Op[Any], target: Target, artifact: Path | Artifact | None, rows: Sequence[Row], noise: float
     ) -> None:
+        """`noise` is the standard deviation of the logarithm of a sample."""
         super().__init__(op, target, artifact)
-        self.noise, self.rng = noise, random.Random(0)
-        groups: dict[str, list[dict[str, Any]]] = {}
-        for row in rows:
-            groups.setdefault(row["problem_id"], []).append(row)
-        # Times from two sources don't compare, so a problem is replayed from the one that timed most of it.
-        self.recorded = {op.problem_type(**json.loads(g[0]["problem"])): g for g in sorted(groups.values(), key=len)}
-        for problem, group in list(self.recorded.items()):
-            for other in op.same_goal(problem):
-                self.recorded.setdefault(other, group)
+        self.noise = noise
+        self.recorded = _rows_by_problem(op, rows)
+        self._rng = random.Random(0)
+        self.outcomes: dict[str, list[Row]] = {}
+        """The recorded rows of the problem at hand, by config."""
 
-    def chip(self, problem: Any) -> Chip:
-        return (
-            store.chip_of_row(self.recorded[problem][0]) if problem in self.recorded else board_named(self.target.board)
-        )
+    def chip(self, problem: object) -> Chip:
+        if problem in self.recorded:
+            return store.chip_of_row(self.recorded[problem][0])
+        return board_named(self.target.board)
 
-    def load(self, problem: Any) -> tuple[Chip, ranker.Ranking]:
-        op, chip = self.op, self.chip(problem)
-        self.outcomes: dict[str, list[dict[str, Any]]] = {}
-        encoded = {}
+    def load(self, problem: object) -> tuple[Chip, ranker.Ranking]:
+        op = self.op
+        chip = self.chip(problem)
+        self.outcomes = {}
+        params_by_config = {}
         for row in self.recorded.get(problem, ()):
             config = json.loads(row["config"])
-            values = tuple(op.encode(problem, chip, config))
-            hazards = [rule for rule in op.broken_rules(problem, chip, config) if rule.kind == "hazard"]
-            # Other kinds of default would be taken for the op's own; their blocking is replayed as an explicit config.
-            if not hazards and config.get("family") != "default" and "is_default" in op.params:
-                values = tuple(0 if name == "is_default" else v for name, v in zip(op.params, values, strict=True))
-            if not hazards:
-                key = to_json(op.decode(dict(zip(op.params, values, strict=True))))
-                encoded[key] = values
-                self.outcomes.setdefault(key, []).append(row)
-        if not encoded:
+            if any(rule.kind == "hazard" for rule in op.broken_rules(problem, chip, config)):
+                continue
+            params = self._params(problem, chip, config)
+            key = to_json(op.decode(params))
+            params_by_config[key] = list(params.values())
+            self.outcomes.setdefault(key, []).append(row)
+        if not params_by_config:
             raise Failure("refused", "the recording has no measured row of it")
-        return chip, ranker.rank(
-            op, self.artifact(chip.arch), problem, chip, Table.of_rows(op.params, encoded.values())
-        )
+        candidates = Table.of_rows(op.params, params_by_config.values())
+        return chip, ranker.rank(op, self.artifact(chip.arch), problem, chip, candidates)
+
+    def _params(self, problem: object, chip: Chip, config: Config) -> dict[str, int]:
+        """Encode a recorded config. Another kind of default would pass for the op's own, so it becomes explicit."""
+        params = dict(zip(self.op.params, self.op.encode(problem, chip, config), strict=True))
+        if "is_default" in params and not leaves_choice_to_library(config):
+            params["is_default"] = 0
+        return params
 
     def check(self, config: Config) -> None:
         for row in self.outcomes[to_json(config)]:
@@ -157,24 +174,60 @@ class Replay(Runner):
                 raise Failure(row["status"], row["detail"])
 
     def recorded_ns(self, config: Config) -> float:
+        """Return the config's recorded time, without noise."""
         return float(median(row["time_ns"] for row in self.outcomes[to_json(config)]))
 
     def time(self, config: Config, samples: int) -> list[float]:
-        return [self.recorded_ns(config) * self.rng.lognormvariate(0, self.noise) for _ in range(samples)]
+        recorded_ns = self.recorded_ns(config)
+        return [recorded_ns * self._rng.lognormvariate(0, self.noise) for _ in range(samples)]
 
 
-def target(op: Op[Any], board: str | None, timer: str | None, card: str | None = None, *supervision: Any) -> Target:
-    """With what the user left out filled in. The rest of the arguments are Target's."""
-    timer = timer or ("wall" if op.on_host else "trace")
+def _rows_by_problem(op: Op[Any], rows: Sequence[Row]) -> dict[object, list[Row]]:
+    """Group rows by problem. Times from two sources don't compare, so each takes the source that timed most of it."""
+    rows_by_id: dict[str, list[Row]] = {}
+    for row in rows:
+        rows_by_id.setdefault(row["problem_id"], []).append(row)
+
+    recorded: dict[object, list[Row]] = {}
+    for group in sorted(rows_by_id.values(), key=len):  # a larger group replaces a smaller one
+        problem = op.problem_type(**json.loads(group[0]["problem"]))
+        recorded[problem] = group
+    for problem, group in list(recorded.items()):
+        for other in op.same_goal(problem):
+            recorded.setdefault(other, group)
+    return recorded
+
+
+def target(
+    op: Op[Any],
+    board: str | None,
+    timer: str | None,
+    card: str | None = None,
+    reset_command: str | None = None,
+    timeout_s: float = Target.timeout_s,
+    dispatch: str | None = None,
+) -> Target:
+    """Make a Target, filling in the board and the timer if the user left them out."""
+    if op.on_host:
+        board = board or CPU.board
+        timer = timer or "wall"
+    timer = timer or "trace"
     if timer not in TIMER_NAMES:
         raise unknown("timer", timer, TIMER_NAMES)
-    board = board or (CPU.board if op.on_host else detected_board(card))
-    return Target(board_named(board).board, timer, card, *supervision)
+    return Target(
+        board=board_named(board or detected_board(card)).board,
+        timer=timer,
+        card=card,
+        reset_command=reset_command,
+        timeout_s=timeout_s,
+        dispatch=dispatch,
+    )
 
 
 def make(
     op: Op[Any], target: Target, artifact: Path | Artifact | None, replay: Sequence[Path] = (), noise: float = 0
 ) -> Runner:
+    """Make the runner that the target's timer calls for. `replay` and `noise` are for the replay timer."""
     chip = board_named(target.board)
     if not isinstance(artifact, Artifact):
         artifact = settings.artifact_for(op.name, chip.arch, artifact)  # a bad one is found before anything starts
@@ -184,4 +237,6 @@ def make(
         rows = store.read(replay, op.name).filter(arch=chip.arch, measured=True)
         return Replay(op, target, artifact, rows.to_dicts(), noise)
     check_target(op, target)
-    return (Modelled if target.timer == "model" else OnDevice)(op, target, artifact)
+    if target.timer == "model":
+        return Modelled(op, target, artifact)
+    return OnDevice(op, target, artifact)

@@ -16,16 +16,18 @@ from typing import Any
 
 from mmtune import mock
 from mmtune.errors import CardLostError, HostFaultError, InputError
-from mmtune.measure.timers import PROFILER_VARIABLES, has_profiler
+from mmtune.measure.timers import PROFILER_VARIABLES, TRACE_REGION_BYTES, has_profiler
 from mmtune.ops import Chip, Config, Op
 from mmtune.ops.chip import BOARDS, CPU, WHOLE_HOST_BOARDS, require_ttnn, stand_in
-from mmtune.ops.device import check_dispatch
+from mmtune.ops.device import MeshShape, check_dispatch
 from mmtune.sweep import cards, host_faults
 from mmtune.sweep.cards import detected_board as detected_board
 
 UNTIMED = "none"
 """The timer of a target that runs real kernels only for their values."""
 START_TIMEOUT_S = 300
+EXIT_TIMEOUT_S = 30
+EXIT_CODE_TIMEOUT_S = 10
 LOAD_TIMEOUTS = 5
 """Loading a problem runs the baseline and an fp32 reference, so it gets this many timeouts."""
 ATTEMPTS = 3
@@ -35,12 +37,16 @@ MOCK_CONFIGS = 1500
 CARD_CONFIGS = 500
 """The same for a worker on a card, whose kernels are larger."""
 GALAXY_DEVICES = 32
+_STDERR = 2
 
 
 class Failure(Exception):
+    """A config or a problem failed, and the sweep goes on. `status` is what a stored row calls that."""
+
     def __init__(self, status: str, detail: str) -> None:
         super().__init__(detail)
-        self.status, self.detail = status, detail
+        self.status = status
+        self.detail = detail
 
 
 @dataclass(frozen=True)
@@ -114,12 +120,26 @@ class Target:
         return words
 
 
+@dataclass(frozen=True)
+class _Opening:
+    """How a problem needs the device to be opened. A worker serves one opening, and is replaced for another."""
+
+    mesh_shape: MeshShape
+    fabric: str | None
+    options: dict[str, int]
+    """Keywords of `ttnn.open_mesh_device`."""
+
+
 class Supervisor:
+    """Starts a worker process, passes requests to it, and replaces it when it hangs or dies."""
+
     def __init__(self, op: Op[Any], target: Target) -> None:
-        self.op, self.target = op, target
+        self.op = op
+        self.target = target
         self._process: subprocess.Popen[bytes] | None = None
-        self._mesh: Any = None
-        self._problem: Any = None
+        self._opening: _Opening | None = None
+        self._problem: object = None
+        self._pressure = 0.0
         self._loaded = False
         self._configs = 0
         self._environment: dict[str, str] = {}
@@ -146,12 +166,19 @@ class Supervisor:
             environment |= dict.fromkeys(PROFILER_VARIABLES, "1")
         return environment
 
-    def chip(self, problem: Any) -> Chip:
-        """The chip with nothing on it. Opens the mesh that the problem needs."""
-        mesh = self.op.mesh(problem, self.target.board)
-        if self._process is None or self._mesh != mesh:
+    def _opening_for(self, problem: object) -> _Opening:
+        mesh_shape, fabric = self.op.mesh(problem, self.target.board)
+        options = {}
+        if self.target.timer == "trace":
+            options["trace_region_size"] = TRACE_REGION_BYTES
+        return _Opening(mesh_shape, fabric, options | self.op.device_options(problem))
+
+    def chip(self, problem: object) -> Chip:
+        """Open the device as the problem needs it, and return the chip with nothing on it."""
+        opening = self._opening_for(problem)
+        if self._process is None or self._opening != opening:
             self.close()
-            self._mesh = mesh
+            self._opening = opening
             try:
                 self._start()
             except Failure as failure:
@@ -160,16 +187,18 @@ class Supervisor:
                 ) from None
         return self._chip
 
-    def load(self, problem: Any, pressure: float = 0) -> Chip:
+    def load(self, problem: object, pressure: float = 0) -> Chip:
         """Put a problem's operands on the device, and fill a share of the L1 beside them. Returns the chip as left."""
         self.chip(problem)
-        self._problem, self._loaded = (problem, pressure), False
+        self._problem = problem
+        self._pressure = pressure
+        self._loaded = False
         chip = Chip(**self._supervised("load", self.op.name, vars(problem), pressure, timeouts=LOAD_TIMEOUTS))
         self._loaded = True
         return chip
 
     def check(self, config: Config) -> None:
-        """Raises Failure unless the config is accepted and, where there are values, right."""
+        """Raise Failure unless the config is accepted and, where there are values, right."""
         self._count_config()
         self._reload()
         status, detail = self._supervised("check", config)
@@ -181,6 +210,7 @@ class Supervisor:
             raise Failure(status, detail)
 
     def time(self, config: Config, samples: int) -> list[float]:
+        """Return samples of a config's time, in ns."""
         self._reload()
         return list(self._supervised("time", config, self.target.timer, samples))
 
@@ -207,15 +237,17 @@ class Supervisor:
             host_faults.check_room(Path(self._environment["TT_METAL_CACHE"]).parent)
 
     def _reload(self) -> None:
+        """Make the operands again, if the worker has been replaced or a config may have harmed them."""
         if not self._loaded:
             try:
-                self.load(*self._problem)
+                self.load(self._problem, self._pressure)
             except Failure as failure:  # no fault of the next config
                 raise CardLostError(
                     f"a problem that loaded before no longer does ({failure}); reset the card"
                 ) from None
 
     def _supervised(self, method: str, *arguments: Any, timeouts: int = 1) -> Any:
+        """Make a request, and kill the worker if it hangs or crashes."""
         kills_before = host_faults.out_of_memory_kills()
         try:
             return self._ask(method, *arguments, timeout_s=self.target.timeout_s * timeouts)
@@ -241,7 +273,7 @@ class Supervisor:
             raise
 
     def recover(self) -> None:
-        """After a hang or a crash: reset the card and start a new worker. Does nothing if the worker is well."""
+        """Reset the card and start a new worker, if the last one hung or crashed."""
         if self._process is not None:
             return
         for attempt in range(ATTEMPTS):
@@ -259,18 +291,25 @@ class Supervisor:
         )
 
     def reset(self, attempt: int = 0) -> None:
+        """Run the target's reset command, if it has one."""
         if cards.device_count() != self._device_count:
             raise Failure("crash", "a card has left or joined the bus, so its number may now be another card's")
-        if not (command := self.target.reset(attempt)):
+        command = self.target.reset(attempt)
+        if not command:
             return
         try:
-            done = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=2, timeout=START_TIMEOUT_S, check=False)
+            done = subprocess.run(
+                command, stdin=subprocess.DEVNULL, stdout=_STDERR, timeout=START_TIMEOUT_S, check=False
+            )
         except (OSError, subprocess.TimeoutExpired) as error:
             raise Failure("crash", f"`{shlex.join(command)}` did not run: {error}") from None
         if done.returncode:
             raise Failure("crash", f"`{shlex.join(command)}` exited with {done.returncode}")
 
     def _start(self) -> None:
+        """Start a worker, and have it open the device."""
+        opening = self._opening
+        assert opening is not None
         self._connection, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
@@ -278,13 +317,19 @@ class Supervisor:
                 env=dict(os.environ) | self._environment,
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
-                stdout=2,  # ttnn logs to stdout, which is for results
+                stdout=_STDERR,  # ttnn logs to stdout, which is for results
                 start_new_session=True,  # Ctrl-C is for the sweep to handle
             )
         try:
-            board = self.target.opened_board
-            traces = self.target.timer == "trace"
-            found = self._ask("open", board, *self._mesh, traces, self.target.dispatch, timeout_s=START_TIMEOUT_S)
+            found = self._ask(
+                "open",
+                self.target.opened_board,
+                opening.mesh_shape,
+                opening.fabric,
+                self.target.dispatch,
+                opening.options,
+                timeout_s=START_TIMEOUT_S,
+            )
         except Failure:
             self.close(kill=True)
             self._check_room()
@@ -295,6 +340,7 @@ class Supervisor:
         self._chip = Chip(**found)
 
     def _ask(self, method: str, *arguments: Any, timeout_s: float) -> Any:
+        """Send one request, and return its result or raise its error."""
         assert self._process is not None
         try:
             self._connection.send_bytes(json.dumps([method, arguments]).encode())
@@ -302,11 +348,7 @@ class Supervisor:
                 raise Failure("hang", f"no answer in {timeout_s:g} s")
             outcome, value = json.loads(self._connection.recv_bytes())
         except (EOFError, ConnectionError):
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(10)
-            code = self._process.returncode or 0
-            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
-            raise Failure("crash", f"the worker {how}") from None
+            raise Failure("crash", f"the worker {_how_it_ended(self._process)}") from None
         if outcome == "host fault":
             raise HostFaultError(value)
         if outcome == "bad input":
@@ -316,25 +358,40 @@ class Supervisor:
         return value
 
     def close(self, kill: bool = False) -> None:
-        process, self._process, self._loaded = self._process, None, False
+        """End the worker. Unless `kill` is set, it first gets time to close the device."""
+        process = self._process
+        self._process = None
+        self._loaded = False
         if process is None:
             return
         self._connection.close()
         with suppress(subprocess.TimeoutExpired):
-            process.wait(0 if kill else 30)
+            process.wait(0 if kill else EXIT_TIMEOUT_S)
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)  # with any compilers that it started
         with suppress(subprocess.TimeoutExpired):
-            process.wait(30)
+            process.wait(EXIT_TIMEOUT_S)
+
+
+def _how_it_ended(process: subprocess.Popen[bytes]) -> str:
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(EXIT_CODE_TIMEOUT_S)
+    code = process.returncode or 0
+    if code < 0:
+        return f"was killed by {signal.Signals(-code).name}"
+    return f"exited with {code}"
 
 
 def card_count() -> int:
     """Count the PCIe devices that this process may use."""
     present = cards.device_count()
-    return min(present, len(cards.visible_devices())) if present else 0
+    if not present:
+        return 0
+    return min(present, len(cards.visible_devices()))
 
 
 def has_card() -> bool:
+    """Tell whether this process may use a card."""
     return card_count() > 0
 
 
@@ -360,5 +417,7 @@ def check_target(op: Op[Any], target: Target) -> None:
 
 
 def check_reset_command(target: Target) -> None:
-    if (command := target.reset_words()) and not shutil.which(command[0]):
+    """Refuse a reset command that is not installed, before a hang makes it needed."""
+    command = target.reset_words()
+    if command and not shutil.which(command[0]):
         raise InputError(f"the reset command {command[0]} is not installed; install it, or give --reset-command")

@@ -14,7 +14,7 @@ from mmtune.measure import gate
 from mmtune.ops import Chip, Config, Op
 from mmtune.ops.base import to_json
 from mmtune.ops.chip import require_ttnn, stand_in
-from mmtune.sweep.audit import any_family
+from mmtune.sweep.audit import random_config
 from mmtune.sweep.supervisor import Failure, Supervisor, Target, check_reset_command, has_card
 
 FORMAT = 1
@@ -30,7 +30,7 @@ class Run:
     """One way of computing a problem, and how that went."""
 
     status: str = "ok"
-    """One of FAULTS, or else `ok`; `unsimulated` if the simulator exited; `unmet` if no config is within max_error;
+    """One of FAULTS, or else `ok`; `unsimulated` if the simulator exited; `unmet` if no config is accurate enough;
     `unjudged` if there is no plain result to compare with."""
     detail: str = ""
     errors: gate.Errors | None = None
@@ -62,7 +62,7 @@ class Run:
 class Comparison:
     """The runs of one problem, by name: operands (only if making them failed), plain, copies, pick and candidate."""
 
-    problem: Any
+    problem: object
     origins: list[str] = field(default_factory=list)
     """The kinds of op that made the operands."""
     runs: dict[str, Run] = field(default_factory=dict)
@@ -91,7 +91,7 @@ class Comparison:
 
     @property
     def compared(self) -> bool:
-        """Whether the pick's values were held against plain ttnn's."""
+        """Tell whether the pick's values were held against plain ttnn's."""
         return "pick" in self.runs and self.runs["pick"].status in ("ok", "wrong", "inaccurate")
 
     def to_json(self) -> dict[str, Any]:
@@ -116,7 +116,7 @@ def check_target(op: Op[Any], target: Target) -> None:
     check_reset_command(target)
 
 
-def compare(supervisor: Supervisor, problem: Any, seed: int, artifact: Path | None = None) -> Comparison:
+def compare(supervisor: Supervisor, problem: object, seed: int, artifact: Path | None = None) -> Comparison:
     """Run plain ttnn, the pick and a random valid candidate on the same operands."""
     op = supervisor.op
     supervisor.count_problem(RUNS_PER_PROBLEM)
@@ -138,8 +138,8 @@ def compare(supervisor: Supervisor, problem: Any, seed: int, artifact: Path | No
 
     baseline = _run_plain(trial, plain_error, comparison.runs)
     if baseline:
-        allowed_error = op.allowed_error(problem, max(baseline.l2, gate.ERROR_FLOOR))
-        comparison.allowed_error = (1 + _sampling_noise(problem)) * allowed_error
+        allowed_error = op.allowed_error(problem, baseline.floored().l2)
+        comparison.allowed_error = (1 + _sampling_noise(op, problem)) * allowed_error
 
     comparison.runs["pick"] = _run_pick(trial)
     judge(comparison.runs["pick"], baseline, comparison.allowed_error)
@@ -152,9 +152,9 @@ def compare(supervisor: Supervisor, problem: Any, seed: int, artifact: Path | No
     return comparison
 
 
-def _sampling_noise(problem: Any) -> float:
+def _sampling_noise(op: Op[Any], problem: object) -> float:
     """Return the standard deviation of the ratio of two errors. It matters only for a result of a few elements."""
-    return 1 / math.sqrt(problem.batch * problem.M * problem.N)
+    return 1 / math.sqrt(op.result_elements(problem))
 
 
 def judge(run: Run, baseline: gate.Errors | None, allowed_error: float | None) -> None:
@@ -182,6 +182,7 @@ def counts(comparisons: Sequence[Comparison]) -> dict[str, Counter[str]]:
 
 
 def summary(comparisons: Sequence[Comparison]) -> list[str]:
+    """Return the totals that end the printed report."""
     compared = sum(comparison.compared for comparison in comparisons)
     failed = sum(comparison.failed for comparison in comparisons)
     lines = [f"{len(comparisons)} problems on the {stand_in() or 'card'}: {compared} picks compared, {failed} failed"]
@@ -196,6 +197,7 @@ def passed(comparisons: Sequence[Comparison]) -> bool:
 
 
 def report(comparisons: Sequence[Comparison]) -> dict[str, Any]:
+    """Return what `audit --values --json` prints."""
     return {
         "format": FORMAT,
         "ran_on": stand_in() or "card",
@@ -208,7 +210,7 @@ def report(comparisons: Sequence[Comparison]) -> dict[str, Any]:
 class _SupervisedTrial:
     """A problem in the worker, whose operands are made again after any run that may have harmed them."""
 
-    def __init__(self, supervisor: Supervisor, problem: Any, seed: int, artifact: Path | None) -> None:
+    def __init__(self, supervisor: Supervisor, problem: object, seed: int, artifact: Path | None) -> None:
         self.supervisor = supervisor
         self._arguments = (vars(problem), seed, artifact and str(artifact))
         self._intact = False
@@ -248,13 +250,15 @@ def _run_plain(trial: _SupervisedTrial, modelled_error: float | None, runs: dict
 
     Those are the plain call's own, unless it fails or looks wrong. Then they come from clean interleaved copies.
     """
-    plain = runs["plain"] = trial.run("plain")
+    plain = trial.run("plain")
+    runs["plain"] = plain
     plain.modelled_error = modelled_error
     plausible_error = min(gate.FACTOR * (modelled_error or math.inf), gate.MAX_BASELINE_ERROR)
     if plain.errors and plain.errors.l2 <= plausible_error:
         return plain.errors
 
-    copies = runs["copies"] = trial.run("plain_on_copies")
+    copies = trial.run("plain_on_copies")
+    runs["copies"] = copies
     if copies.errors is None:
         return None
     if copies.errors.l2 > gate.MAX_BASELINE_ERROR:
@@ -284,11 +288,11 @@ def _run_pick(trial: _SupervisedTrial) -> Run:
     return run
 
 
-def _random_candidate(op: Op[Any], problem: Any, chip: Chip, seed: int) -> Config | None:
+def _random_candidate(op: Op[Any], problem: object, chip: Chip, seed: int) -> Config | None:
     """Draw an explicit config, since ttnn's own choice has run already."""
     space = op.space(problem, chip)
-    space = space.take(space.is_default == 0)
+    space = space.take(~op.is_default(space))
     if not len(space):
         return None
     rng = random.Random(f"{seed} {to_json(problem)}")
-    return op.decode(space.row(any_family(space, rng)))
+    return random_config(op, space, rng)

@@ -1,33 +1,43 @@
 """Prove a pick: time it against its neighbours, and fail if one is faster by more than the noise."""
 
+import math
 from dataclasses import dataclass, field
 from statistics import median
-from typing import Any
 
 import numpy as np
 
 from mmtune.measure.search import FINALISTS, Search, neighbours
-from mmtune.measure.statistics import is_faster, noise
-from mmtune.ops import Config
+from mmtune.measure.statistics import noise
+from mmtune.ops import Config, Table
 from mmtune.selector import picker
+from mmtune.selector.ranker import Ranking
 from mmtune.sweep.run import identity
 from mmtune.sweep.runners import Replay, Runner
 from mmtune.sweep.supervisor import Failure
 
+CONFIRMATIONS = 2
+"""A neighbour must win this many fresh contests, since samples taken close together spread less than contests do."""
+
 
 @dataclass
 class Neighbour:
+    """A config that is one step from the pick, and how it did."""
+
     config: Config
     change: str
+    """How it differs from the pick, in words."""
     status: str
     time_ns: float | None = None
     noise: float | None = None
+    """The relative gap to the pick that chance would explain."""
     faster: bool = False
 
 
 @dataclass
 class Verdict:
-    problem: Any
+    """How one problem's pick did against its neighbours, which are listed fastest first."""
+
+    problem: object
     pick: Config = field(default_factory=dict)
     basis: str = ""
     time_ns: float | None = None
@@ -40,63 +50,104 @@ class Verdict:
         return not self.failure and not any(neighbour.faster for neighbour in self.neighbours)
 
 
-def verify(runner: Runner, problem: Any, pick: Config | None = None) -> Verdict:
-    """`pick` stands in for the selector's, to test a config of one's own."""
-    op, problem = runner.op, identity(runner, problem)[0]
+def verify(runner: Runner, problem: object, pick: Config | None = None) -> Verdict:
+    """Time a problem's pick against its neighbours. `pick` stands in for the selector's, to test one's own config."""
+    op = runner.op
+    problem, _ = identity(runner, problem)
     try:
         chip, ranking = runner.load(problem)
     except Failure as failure:
         runner.recover()
         return Verdict(problem, failure=failure.detail)
+
     basis = "given"
-    if pick is None:  # a recording holds few configs, so the pick is made among those
-        among = ranking.candidates if isinstance(runner, Replay) else None
+    if pick is None:
+        among = None
+        if isinstance(runner, Replay):  # a recording holds few configs, so the pick is made among those
+            among = ranking.candidates
         decision = picker.decide(op, problem, chip, runner.artifact(chip.arch), among=among)
-        pick, basis = decision.config, decision.basis
-    row = zip(op.params, op.encode(problem, chip, pick), strict=True)
-    places = np.flatnonzero(np.all([getattr(ranking.candidates, name) == value for name, value in row], axis=0))
-    if not len(places):
+        pick = decision.config
+        basis = decision.basis
+
+    pick_index = _index_of(op.table(problem, chip, [pick]).row(0), ranking.candidates)
+    if pick_index is None:
         return Verdict(problem, pick, basis, failure="the pick is not a valid candidate")
-    statuses: dict[int, str] = {}
 
-    def measure(index: int, count: int) -> list[float]:
-        config = op.decode(ranking.candidates.row(index))
+    contest = _Contest(runner, ranking, pick_index)
+    contest.run()
+    if not contest.pick_samples:
+        return Verdict(problem, pick, basis, failure=contest.statuses[pick_index])
+    results = [contest.result(index, pick) for index in contest.neighbours]
+    results.sort(key=lambda neighbour: neighbour.time_ns or math.inf)
+    return Verdict(problem, pick, basis, time_ns=median(contest.pick_samples), neighbours=results)
+
+
+def _index_of(row: dict[str, int], candidates: Table) -> int | None:
+    """Find the first candidate that has these params."""
+    columns = vars(candidates)
+    is_same = np.all([columns[name] == value for name, value in row.items()], axis=0)
+    if not is_same.any():
+        return None
+    return int(np.argmax(is_same))
+
+
+class _Contest:
+    """The timing of a pick and its neighbours. Each is known by its index in the ranking."""
+
+    def __init__(self, runner: Runner, ranking: Ranking, pick_index: int) -> None:
+        self._runner = runner
+        self._candidates = ranking.candidates
+        self._pick_index = pick_index
+        self._search = Search(ranking, self._measure, op=runner.op)
+        self._suspects: list[int] = []
+        self.neighbours = neighbours(ranking.candidates, pick_index, runner.op)
+        self.statuses: dict[int, str] = {}
+
+    @property
+    def pick_samples(self) -> list[float]:
+        return self._search.samples[self._pick_index]
+
+    def run(self) -> None:
+        """Time them all. Of many, one looks fast by luck, so those that do are timed afresh, in turns with the pick."""
+        search = self._search
+        search.try_all([self._pick_index, *self.neighbours])
+        self._suspects = search.leaders()
+        for _ in range(CONFIRMATIONS):
+            still_faster = [index for index in self._suspects if search.beats(index, self._pick_index)]
+            self._suspects = still_faster[:FINALISTS]
+            search.retime([self._pick_index, *self._suspects], afresh=True)
+
+    def result(self, index: int, pick: Config) -> Neighbour:
+        """Describe how one neighbour did."""
+        config = self._config(index)
+        neighbour = Neighbour(config, change=_change(pick, config), status=self.statuses[index])
+        samples = self._search.samples[index]
+        if samples:
+            neighbour.time_ns = median(samples)
+            neighbour.noise = noise(samples, self.pick_samples)
+            neighbour.faster = index in self._suspects and self._search.beats(index, self._pick_index)
+        return neighbour
+
+    def _config(self, index: int) -> Config:
+        return self._runner.op.decode(self._candidates.row(index))
+
+    def _measure(self, index: int, count: int) -> list[float]:
+        """Return new samples of a config, or none if it fails. It is checked before it is first timed."""
+        config = self._config(index)
         try:
-            if index not in statuses:
-                runner.check(config)
-            statuses[index] = "ok"
-            return runner.time(config, count)
+            if index not in self.statuses:
+                self._runner.check(config)
+            self.statuses[index] = "ok"
+            return self._runner.time(config, count)
         except Failure as failure:
-            statuses[index] = f"{failure.status}: {failure.detail}"
-            runner.recover()
+            self.statuses[index] = f"{failure.status}: {failure.detail}"
+            self._runner.recover()
             return []
-
-    ours, search = int(places[0]), Search(ranking, measure)
-    others = neighbours(ranking.candidates, ours)
-    search.try_all([ours, *others])
-    samples = search.samples
-    # Of many neighbours one looks fast by luck, so those that do are timed afresh, in turns with the pick.
-    # Twice, because samples taken close together spread less than rounds do.
-    suspects = search.leaders()
-    for _ in range(2):
-        suspects = [i for i in suspects if samples[ours] and samples[i] and is_faster(samples[i], samples[ours])]
-        suspects = suspects[:FINALISTS]
-        search.retime([ours, *suspects], afresh=True)
-    if not samples[ours]:
-        return Verdict(problem, pick, basis, failure=statuses[ours])
-    verdict = Verdict(problem, pick, basis, median(samples[ours]))
-    for index in others:
-        config = op.decode(ranking.candidates.row(index))
-        neighbour = Neighbour(config, _change(pick, config), statuses[index])
-        if samples[index]:
-            neighbour.time_ns, neighbour.noise = median(samples[index]), noise(samples[index], samples[ours])
-            neighbour.faster = index in suspects and is_faster(samples[index], samples[ours])
-        verdict.neighbours.append(neighbour)
-    verdict.neighbours.sort(key=lambda each: each.time_ns or np.inf)
-    return verdict
 
 
 def _change(pick: Config, other: Config) -> str:
+    """Say how a config differs from the pick. A flag that it leaves out is shown as False."""
     if other.get("family") != pick.get("family"):
         return f"family {other.get('family', 'explicit')}"
-    return ", ".join(f"{name}={other.get(name, False)}" for name in pick | other if other.get(name) != pick.get(name))
+    changed = [name for name in pick | other if other.get(name) != pick.get(name)]
+    return ", ".join(f"{name}={other.get(name, False)}" for name in changed)

@@ -15,35 +15,45 @@ from mmtune.errors import AccuracyError, HostFaultError, InputError, first_line
 from mmtune.measure import gate
 from mmtune.measure.bench import Bench
 from mmtune.measure.host_faults import raise_if_host_error
-from mmtune.measure.timers import TRACE_REGION_BYTES
+from mmtune.ops import Config
 from mmtune.ops.chip import CPU, chip_of, stand_in
 from mmtune.ops.device import open_board
 from mmtune.ops.tensors import fill_l1
+from mmtune.ops.types import Device, Tensor
 from mmtune.selector import settings
 
 _PR_SET_PDEATHSIG = 1
 
+Fields = dict[str, Any]
+"""A problem or a chip as JSON, which is how it crosses the pipe."""
+
 
 class Server:
+    """Each public method is a request that the supervisor can make. Arguments and results are JSON."""
+
     def __init__(self) -> None:
         self.stack = ExitStack()
-        self.device: Any = None
+        self.device: Device | None = None
         self.bench: Bench | None = None
-        self.ballast: Any = None
+        self.ballast: Tensor | None = None
         self.trial: Trial | None = None
 
     def open(
-        self, board: str, shape: list[int], fabric: str | None, traces: bool, dispatch: str | None
-    ) -> dict[str, Any]:
+        self, board: str, shape: list[int], fabric: str | None, dispatch: str | None, options: dict[str, int]
+    ) -> Fields:
+        """Open the device, and return its chip. `options` go to `ttnn.open_mesh_device`."""
         if board == CPU.board:
             return vars(CPU)
-        options = {"trace_region_size": TRACE_REGION_BYTES} if traces else {}
-        opened = open_board(board, (shape[0], shape[1]), fabric, dispatch=dispatch, **options)
+        rows, columns = shape
+        opened = open_board(board, (rows, columns), fabric, dispatch=dispatch, **options)
         self.device = self.stack.enter_context(opened)
         return vars(chip_of(self.device))
 
     def unload(self) -> None:
-        self.bench = self.ballast = self.trial = None
+        """Let go of every tensor."""
+        self.bench = None
+        self.ballast = None
+        self.trial = None
 
     def _make_room(self) -> None:
         """Free the last problem's operands before the next ones come."""
@@ -51,26 +61,29 @@ class Server:
         if self.device is not None:
             self.device.clear_program_cache()  # cached programs hold their kernels in the device's DRAM
 
-    def load(self, op: str, problem: dict[str, Any], pressure: float) -> dict[str, Any]:
+    def load(self, op_name: str, problem: Fields, pressure: float) -> Fields:
+        """Make a problem's operands, and fill the share `pressure` of the L1 that is left. Returns the chip."""
         self._make_room()
-        found = ops.get(op)
-        self.bench = Bench(
-            found, found.problem_type(**problem), self.device, found.on_host or stand_in() != "mock board"
-        )
-        if found.on_host:
+        op = ops.get(op_name)
+        has_values = op.on_host or stand_in() != "mock board"
+        self.bench = Bench(op, op.problem_type(**problem), self.device, with_values=has_values)
+        if op.on_host:
             return vars(CPU)
-        self.ballast = fill_l1(self.device, int(pressure * chip_of(self.device).l1_bytes))
+        ballast_bytes = int(pressure * chip_of(self.device).l1_bytes)
+        self.ballast = fill_l1(self.device, ballast_bytes)
         return vars(chip_of(self.device))
 
-    def check(self, config: dict[str, Any]) -> tuple[str, str]:
+    def check(self, config: Config) -> tuple[str, str]:
+        """Return a config's status and its cause."""
         assert self.bench is not None
         return self.bench.check(config)
 
-    def time(self, config: dict[str, Any], timer: str, samples: int) -> list[float]:
+    def time(self, config: Config, timer: str, samples: int) -> list[float]:
+        """Return samples of a config's time, in ns."""
         assert self.bench is not None
         return self.bench.time(config, timer, samples)
 
-    def load_trial(self, problem: dict[str, Any], seed: int, artifact: str | None) -> tuple[dict[str, Any], list[str]]:
+    def load_trial(self, problem: Fields, seed: int, artifact: str | None) -> tuple[Fields, list[str]]:
         """Make the operands of `audit --values`. Returns the chip as they leave it, and their origins."""
         self._make_room()
         settings.prefer(Path(artifact) if artifact else None)
@@ -78,12 +91,12 @@ class Server:
         return vars(chip_of(self.device)), self.trial.origins
 
     def explain_trial(self) -> dict[str, Any]:
-        """Describe the pick, or say why the problem's max_error can't be met."""
+        """Describe the pick, or say why the error that the problem states can't be met."""
         assert self.trial is not None
         try:
             decision = self.trial.decision()
         except AccuracyError as error:
-            if not self.trial.problem.max_error:
+            if MATMUL.stated_error(self.trial.problem) is None:
                 raise
             return {"unmet": str(error)}
         except InputError as error:  # one problem that mmtune turns down must not end the audit
@@ -91,6 +104,7 @@ class Server:
         return {"config": decision.config, "predicted_error": decision.predicted_error}
 
     def run_trial(self, way: str, *arguments: Any) -> gate.Errors:
+        """Run the method of `Trial` that is named `way`."""
         errors: gate.Errors = getattr(self.trial, way)(*arguments)
         return errors
 
@@ -107,9 +121,11 @@ def _reply_to(error: Exception) -> list[str]:
 
 
 def main() -> None:
+    """Answer requests on the pipe whose descriptor is the first argument, until the supervisor closes it."""
     # A worker that hangs in the driver would outlive a killed sweep, and keep the card.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    connection, server = Connection(int(sys.argv[1])), Server()
+    connection = Connection(int(sys.argv[1]))
+    server = Server()
     with server.stack:
         while True:
             try:

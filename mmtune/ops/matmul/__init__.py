@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 from mmtune.errors import InputError
 from mmtune.ops.base import Config, Op
@@ -16,6 +15,7 @@ from mmtune.ops.matmul.problem import Problem
 from mmtune.ops.matmul.rules import RULES
 from mmtune.ops.table import Array, Table
 from mmtune.ops.tensors import TILE
+from mmtune.ops.types import Device, Tensor
 
 __all__ = ["Matmul", "Problem"]
 
@@ -58,6 +58,12 @@ class Matmul(Op[Problem]):
             return budget.plain_error(problem, chip)
         return None
 
+    def stated_error(self, problem: Problem) -> float | None:
+        return problem.max_error
+
+    def result_elements(self, problem: Problem) -> float:
+        return problem.batch * problem.M * problem.N
+
     def allowed_error(self, problem: Problem, baseline_error: float) -> float:
         return problem.max_error or budget.FACTOR * baseline_error
 
@@ -77,26 +83,36 @@ class Matmul(Op[Problem]):
         return replace(problem, M=M, K=K, N=N)
 
     def same_programs(self, problem: Problem) -> Sequence[Problem]:
-        without_limit = self.same_goal(replace(problem, max_error=None)) if problem.max_error else []
-        return [*self.same_goal(problem), *without_limit]
+        problems = list(self.same_goal(problem))
+        if problem.max_error:
+            problems += self.same_goal(replace(problem, max_error=None))
+        return problems
 
     def shape(self, problem: Problem) -> tuple[int, ...]:
-        """In tiles, with a batch that only A has folded into M: such problems run the same programs."""
+        """Sizes are in tiles, and a batch that only A has is folded into M: such problems run the same programs."""
         return problem.batch_b, problem.rows // problem.batch_b, problem.Kt, problem.Nt
 
     def position(self, problem: Problem) -> Sequence[float]:
-        sizes = [math.log2(size) / 2 for size in (*self.shape(problem), *problem.tile_bytes[:2])]
-        return [
-            *sizes,
-            *(memory.sharded + (memory.buffer == "L1") / 2 for memory in (problem.a, problem.b, problem.out)),
-        ]
+        """A factor of 4 in a size or in a tile's bytes counts as 1, and so does sharding. L1 counts as a half."""
+        a_tile_bytes, b_tile_bytes, *_ = problem.tile_bytes
+        position = [math.log2(size) / 2 for size in (*self.shape(problem), a_tile_bytes, b_tile_bytes)]
+        for memory in (problem.a, problem.b, problem.out):
+            coordinate = 0.0
+            if memory.sharded:
+                coordinate += 1
+            if memory.buffer == "L1":
+                coordinate += 0.5
+            position.append(coordinate)
+        return position
 
     def concrete(self, problem: Problem, chip: Chip) -> Problem:
-        a, b = problem.a.spread(*problem.a_tiles, chip), problem.b.spread(*problem.b_tiles, chip)
+        a = problem.a.spread(*problem.a_tiles, chip)
+        b = problem.b.spread(*problem.b_tiles, chip)
         return replace(problem.on(chip), a_mem=str(a), b_mem=str(b))
 
     def loaded(self, problem: Problem, chip: Chip) -> Chip:
-        if (taken := l1.operand_bytes(problem, chip)) > chip.l1_bytes:
+        taken = l1.operand_bytes(problem, chip)
+        if taken > chip.l1_bytes:
             raise InputError(
                 f"the operands need {taken:,} bytes of each core's {chip.l1_bytes:,} of L1; put one in DRAM"
             )
@@ -108,11 +124,13 @@ class Matmul(Op[Problem]):
         arranged = row["family"] in (IN0, IN1, REUSE, DRAM_SHARDED)
         return {name: value for name, value in row.items() if not (arranged and name.startswith("grid_"))}
 
-    def launcher(self, problem: Problem, config: Config, device: Any) -> Callable[..., Any]:
+    def launcher(self, problem: Problem, config: Config, device: Device) -> Callable[..., Tensor]:
         return launch.launcher(problem, chip_of(device), config)
 
     def baseline(self, problem: Problem, chip: Chip) -> tuple[Problem, Config] | None:
         return gate_operands.baseline(self, problem, chip)
 
     def function(self, config: Config) -> str:
-        return "minimal_matmul" if config["family"].startswith("minimal") else "matmul"
+        if config["family"].startswith("minimal"):
+            return "minimal_matmul"
+        return "matmul"
