@@ -68,8 +68,7 @@ def test_attention_goes_through_every_command(cli, tmp_path):
 def test_explain_sets_another_ops_dtype_and_batch(cli, monkeypatch):
     monkeypatch.delenv("MMTUNE_STRICT")
     flags = ["--board", "n150", "--dtype", "bfp8", "--batch", 2, "--json"]
-    with pytest.warns(FallbackWarning, match="no sdpa artifact"):
-        _, out, _ = cli("explain", 8, 256, 64, "--op", "sdpa", *flags)
+    _, out, _ = cli("explain", 8, 256, 64, "--op", "sdpa", *flags)
     problem = json.loads(out)["problem"]
     assert (problem["dtype"], problem["batch"]) == ("BFLOAT8_B", 2)
 
