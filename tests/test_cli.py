@@ -1,4 +1,5 @@
 import json
+import pickle
 import subprocess
 import sys
 import zipfile
@@ -9,6 +10,7 @@ import pytest
 from conftest import ROOT, python
 
 from mmtune import store
+from mmtune.errors import HostFaultError, InputError, LabelError
 from mmtune.ops.matmul import Problem
 from mmtune.sweep import spec
 
@@ -40,7 +42,8 @@ def assert_one_line(result, cause):
         (BLOCK, "N is missing"),
         ("[problems]\nM = 1", "as in [[problems]]"),
         ("[[problems]]\nshapes = [32, 64, 64]", "as in shapes = [["),
-        (BLOCK + "N = 64\ncore_grid = [8, 4]", '"8x4"'),
+        (BLOCK + "N = 64\ncore_grid = [8, 4]", "valid string; write it as"),
+        (BLOCK + "N = 64\na_dtype = 16", 'as in a_dtype = "BFLOAT16"'),
         (BLOCK + 'N = 64\nbias = "true"', "bias is 'true'"),
         (BLOCK + 'N = 64\ndtype = "bf16"', "a_dtype, b_dtype"),
         ('[[problems]]\nmodel = "lama-3.1-8b"', "did you mean 'llama-3.1-8b'?"),
@@ -169,6 +172,19 @@ def test_spellings(cli):
     explained = json.loads(outputs.pop())
     assert (explained["predicted_is"], len(explained["runners_up"])) == ("modelled", 3)
     assert "ttnn." in explained["code"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_spec_is_read_in_each_usual_encoding(tmp_path, encoding):
+    (tmp_path / "spec.toml").write_text(f"# 5 µs\n{BLOCK}N = 96", encoding=encoding)
+    assert [problem.N for problem in spec.load(tmp_path / "spec.toml").problems] == [96]
+
+
+def test_an_input_error_has_a_cause_and_a_fix_however_it_is_made():
+    for kind in (InputError, LabelError, HostFaultError):
+        for made in (kind("no file", "add it; or not"), kind("no file; add it; or not")):
+            error = pickle.loads(pickle.dumps(made))  # as it comes back from a worker
+            assert (str(error), error.cause, error.fix) == ("no file; add it; or not", "no file", "add it; or not")
 
 
 def test_specs_expand(tmp_path):

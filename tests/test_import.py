@@ -8,7 +8,7 @@ from conftest import PUBLISHED
 
 from mmtune import store
 from mmtune.errors import InputError
-from mmtune.importers import importer
+from mmtune.importers import importer, sheet
 
 COMPUTE = "ComputeKernelConfig(math_fidelity=HiFi4;math_approx_mode=0;fp32_dest_acc_en=1;packer_l1_acc=0)"
 ONE_D = (
@@ -145,6 +145,19 @@ def test_a_cell_is_read_rightly_or_named(tmp_path, column, cell, delimiter, outc
         assert not (tmp_path / "out").exists()
     else:
         assert importer.read(tmp_path / "t.csv").rows["time_ns"][0] == outcome
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("note", ["µs", "€", "café", "ÄÖÜäöüß", "±½÷°§"])
+def test_a_few_letters_beyond_ascii_are_read_rightly(tmp_path, encoding, note):
+    (tmp_path / "t.csv").write_text("M,notes\n" + f"32,{note}\n" * 3, encoding=encoding)
+    rows = sheet.read(tmp_path / "t.csv", ["M"], "a table").rows
+    assert [row.text("notes") for row in rows] == [note] * 3
+
+
+def test_a_byte_that_windows_1252_lacks_spoils_no_other_cell(tmp_path):
+    (tmp_path / "t.csv").write_bytes(b"M,notes\n1,caf\xe9\n2,\x81\n")
+    assert sheet.read(tmp_path / "t.csv", ["M"], "a table").rows[0].text("notes") == "café"
 
 
 def test_a_file_that_is_cut_inside_a_time_is_refused(tmp_path):

@@ -1,7 +1,9 @@
 """The `mmtune` command. Exit codes: 0 success, 1 a gate failed, 2 bad input."""
 
+import errno
 import sys
 import warnings
+from typing import NoReturn
 
 import typer
 
@@ -9,6 +11,11 @@ from mmtune import __version__, shipped
 from mmtune.cli import advise, boards, card_check, explain, learn, sweep, upkeep
 from mmtune.cli.common import say
 from mmtune.errors import CardLostError, FallbackError, InputError, NoConfigError
+
+_GATE_FAILED = 1
+_BAD_INPUT = 2
+_INTERRUPTED = 130
+_SHOWN_CHARACTERS = 200
 
 app = typer.Typer(
     help="An autotuner for matmul on Tenstorrent's TTNN.",
@@ -40,39 +47,60 @@ for _wrapper in (boards.mock, advise.run):
 
 
 def main() -> None:
+    """Run the command line, and turn each expected error into one line and an exit code."""
     warnings.showwarning = lambda message, *_, **__: say(str(message))
     arguments = sys.argv[1:]
     if arguments == ["--version"]:
         print(f"mmtune {__version__}")
         sys.exit(0)
-    if arguments[:1] == ["sweep"] and "--ray" in arguments:  # typer has no options whose value may be left out
-        after = arguments.index("--ray") + 1
-        if after == len(arguments) or not _is_ray_address(arguments[after]):
-            arguments.insert(after, "local")
     try:
-        if arguments[:1] not in (["run"], ["mock"]):  # Their arguments are another program's.
-            for argument in arguments:
-                argument.encode()  # A name that isn't UTF-8 fails here, before any work is done.
-        sys.exit(int(app(arguments, prog_name="mmtune", standalone_mode=False) or 0))
+        _check_encoding(arguments)
+        code = app(_with_ray_address(arguments), prog_name="mmtune", standalone_mode=False)
+        sys.exit(int(code or 0))
     except (InputError, NoConfigError, FallbackError) as error:
-        _fail(str(error), 2)
+        _fail(str(error), _BAD_INPUT)
     except OSError as error:
-        cure = "free some space, then run the same command again" if error.errno == 28 else "check the path"
-        _fail(f"{error.filename or 'error'}: {error.strerror or error}; {cure}", 2)
+        _fail(_describe_os_error(error), _BAD_INPUT)
     except UnicodeEncodeError as error:
-        _fail(f"{error.object[:200]!a} is not valid {error.encoding.upper()}; rename it", 2)
+        _fail(f"{error.object[:_SHOWN_CHARACTERS]!a} is not valid {error.encoding.upper()}; rename it", _BAD_INPUT)
     except CardLostError as error:
-        _fail(str(error), 1)
+        _fail(str(error), _GATE_FAILED)
     except (KeyboardInterrupt, typer.Abort):
-        _fail("interrupted", 130)
+        _fail("interrupted", _INTERRUPTED)
     except Exception as error:
-        if not hasattr(error, "format_message"):  # a usage error, whose class typer does not export
+        if not hasattr(error, "format_message"):  # This marks a usage error, whose class typer does not export.
             raise
-        if len(sys.argv) == 1:
+        if not arguments:  # Then the message is the help.
             print(error.format_message())
-            sys.exit(2)
-        command = getattr(getattr(error, "ctx", None), "command_path", "mmtune")
-        _fail(f"{error.format_message().rstrip('.')}; see `{command} --help`", 2)
+            sys.exit(_BAD_INPUT)
+        context = getattr(error, "ctx", None)
+        command = getattr(context, "command_path", "mmtune")
+        _fail(f"{error.format_message().rstrip('.')}; see `{command} --help`", _BAD_INPUT)
+
+
+def _check_encoding(arguments: list[str]) -> None:
+    """Raise UnicodeEncodeError for a name that isn't UTF-8, before any work is done."""
+    if arguments[:1] in (["run"], ["mock"]):  # Their arguments are another program's.
+        return
+    for argument in arguments:
+        argument.encode()
+
+
+def _describe_os_error(error: OSError) -> str:
+    fix = "check the path"
+    if error.errno == errno.ENOSPC:
+        fix = "free some space, then run the same command again"
+    return f"{error.filename or 'error'}: {error.strerror or error}; {fix}"
+
+
+def _with_ray_address(arguments: list[str]) -> list[str]:
+    """Turn a bare `sweep --ray` into `--ray local`, because typer has no options whose value may be left out."""
+    if arguments[:1] != ["sweep"] or "--ray" not in arguments:
+        return arguments
+    after = arguments.index("--ray") + 1
+    if after < len(arguments) and _is_ray_address(arguments[after]):
+        return arguments
+    return [*arguments[:after], "local", *arguments[after:]]
 
 
 def _is_ray_address(word: str) -> bool:
@@ -80,6 +108,6 @@ def _is_ray_address(word: str) -> bool:
     return not (word.startswith("-") or word.endswith(".toml") or word in shipped.specs())
 
 
-def _fail(message: str, code: int) -> None:
+def _fail(message: str, code: int) -> NoReturn:
     say(f"mmtune: {' '.join(message.splitlines())}")
     sys.exit(code)

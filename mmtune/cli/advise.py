@@ -2,9 +2,12 @@
 
 import os
 import shutil
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -12,6 +15,7 @@ from mmtune import frontends, ops
 from mmtune.cli.common import ArtifactFile, AsJson, microseconds, print_json, print_table, say
 from mmtune.errors import InputError, NoConfigError
 from mmtune.files import check_output, write_atomically
+from mmtune.ops import Config
 from mmtune.ops.base import to_json
 from mmtune.ops.chip import require_ttnn
 from mmtune.ops.matmul.config import with_shards_of
@@ -19,7 +23,26 @@ from mmtune.plan.advice import MIN_GAIN
 from mmtune.runtime import record
 from mmtune.selector import picker, ranker, settings
 
+if TYPE_CHECKING:
+    from mmtune.importers.tracy import Calls
+
 _SPEC_HEADER = "# The matmuls of a profile, most called first.\n"
+_COLUMNS = ("", "problem", "calls", "ran as", "measured", "modelled", "pick", "pick, modelled", "to be won")
+
+
+@dataclass
+class _Advice:
+    """One profiled matmul beside mmtune's pick for it. The fields are the keys that --json prints."""
+
+    problem: object
+    calls: int
+    config: Config
+    measured_ns: float
+    predicted_ns: float
+    pick: Config | None = None
+    pick_predicted_ns: float | None = None
+    to_win_ns: float = 0
+    code: str = ""
 
 
 def advise(
@@ -34,44 +57,52 @@ def advise(
 
     if spec:
         _check_replaceable(spec)
-    calls, skipped = tracy.matmuls(sheet.read(report, tracy.LANDMARKS, "a Tracy ops_perf_results report"))
-    if not calls:
-        raise InputError(
-            f"{report} has no matmul to advise on ({importer.describe(skipped) or 'no rows'}); check the file"
-        )
-    say(f"skipped {skipped.total():,} rows: {importer.describe(skipped)}")
-    items = sorted(
-        (_item(each, artifact) for each in tracy.on_slowest_device(calls)), key=lambda item: -item["to_win_ns"]
-    )
+    profile = sheet.read(report, tracy.LANDMARKS, "a Tracy ops_perf_results report")
+    matmuls, skipped = tracy.matmuls(profile)
+    reasons = importer.describe(skipped)
+    if not matmuls:
+        raise InputError(f"{report} has no matmul to advise on ({reasons or 'no rows'})", "check the file")
+    say(f"skipped {skipped.total():,} rows: {reasons}")
+
+    items = [_advice_on(calls, artifact) for calls in tracy.on_slowest_device(matmuls)]
+    items.sort(key=lambda item: item.to_win_ns, reverse=True)
     if spec:
-        counts: dict[str, int] = {}
-        for item in items:
-            counts[to_json(item["problem"])] = counts.get(to_json(item["problem"]), 0) + item["calls"]
-        write_atomically(spec, record.spec_text("matmul", counts, _SPEC_HEADER))
+        _write_spec(spec, items)
     if as_json:
-        print_json([item | {"problem": vars(item["problem"])} for item in items])
-        return
-    header = ["", "problem", "calls", "ran as", "measured", "modelled", "pick", "pick, modelled", "to be won"]
-    rows = [
-        [
-            str(n),
-            str(i["problem"]),
-            str(i["calls"]),
-            i["config"]["family"],
-            microseconds(i["measured_ns"]),
-            microseconds(i["predicted_ns"]),
-            i["pick"]["family"] if i["pick"] else "",
-            microseconds(i["pick_predicted_ns"]),
-            microseconds(i["to_win_ns"] or None),
-        ]
-        for n, i in enumerate(items, 1)
-    ]
-    print_table("Matmuls by the time to be won", header, rows)
+        print_json([vars(item) | {"problem": vars(item.problem)} for item in items])
+    else:
+        _print_advice(items, top)
+
+
+def _write_spec(path: Path, items: Sequence[_Advice]) -> None:
+    counts: Counter[str] = Counter()
+    for item in items:
+        counts[to_json(item.problem)] += item.calls
+    write_atomically(path, record.spec_text("matmul", counts, _SPEC_HEADER))
+
+
+def _print_advice(items: Sequence[_Advice], top: int) -> None:
+    rows = [_cells(number, item) for number, item in enumerate(items, start=1)]
+    print_table("Matmuls by the time to be won", _COLUMNS, rows)
     print("To be won: the measured time of all calls, times the pick's modelled gain over the lower of the two times")
     print(f"before it. Blank where that gain is under {MIN_GAIN:.0%}, or where no config is known for the layout.\n")
-    for number, item in enumerate(items[:top], 1):
-        if item["to_win_ns"]:
-            print(f"# {number}: {item['problem']}\n{item['code']}\n")
+    for number, item in enumerate(items[:top], start=1):
+        if item.to_win_ns:
+            print(f"# {number}: {item.problem}\n{item.code}\n")
+
+
+def _cells(number: int, item: _Advice) -> list[str]:
+    return [
+        str(number),
+        str(item.problem),
+        str(item.calls),
+        item.config["family"],
+        microseconds(item.measured_ns),
+        microseconds(item.predicted_ns),
+        item.pick["family"] if item.pick else "",
+        microseconds(item.pick_predicted_ns),
+        microseconds(item.to_win_ns or None),
+    ]
 
 
 def _check_replaceable(spec: Path) -> None:
@@ -86,31 +117,35 @@ def _check_replaceable(spec: Path) -> None:
         raise InputError(f"--spec would overwrite {spec}, which `advise` did not write; name a new file")
 
 
-def _item(calls: Any, artifact_path: Path | None) -> dict[str, Any]:
-    op, problem, chip, config = ops.get("matmul"), calls.case.problem, calls.case.chip, calls.case.config
+def _advice_on(calls: "Calls", artifact_path: Path | None) -> _Advice:
+    """Compare the config that ran with the pick for the same problem, if there is one."""
+    op = ops.get("matmul")
+    problem = calls.case.problem
+    chip = calls.case.chip
+    config = calls.case.config
     artifact = settings.artifact_for(op.name, chip.arch, artifact_path) or ranker.untrained(op, chip.arch)
-    now_ns = float(ranker.rank(op, artifact, problem, chip, op.table(problem, chip, [config])).time_ns[0])
-    item = {
-        "problem": problem,
-        "calls": len(calls.samples_ns),
-        "config": config,
-        "measured_ns": median(calls.samples_ns),
-        "predicted_ns": now_ns,
-    }
+    ranking = ranker.rank(op, artifact, problem, chip, op.table(problem, chip, [config]))
+    advice = _Advice(
+        problem=problem,
+        calls=len(calls.samples_ns),
+        config=config,
+        measured_ns=median(calls.samples_ns),
+        predicted_ns=float(ranking.time_ns[0]),
+    )
     try:
         as_run = with_shards_of(problem, chip, config)
         pick = picker.decide(op, as_run, op.loaded(as_run, chip), artifact)
     except (NoConfigError, InputError):
-        return item | {"pick": None, "pick_predicted_ns": None, "to_win_ns": 0, "code": ""}
+        return advice
+
+    advice.pick = pick.config
+    advice.pick_predicted_ns = pick.predicted_ns
+    advice.code = pick.code
     # Where the model overrates the present time, it would overrate the gain, so the lower of the two is used.
-    gain = 1 - pick.predicted_ns / min(now_ns, item["measured_ns"])
-    to_win_ns = sum(calls.samples_ns) * gain if gain > MIN_GAIN else 0
-    return item | {
-        "pick": pick.config,
-        "pick_predicted_ns": pick.predicted_ns,
-        "to_win_ns": to_win_ns,
-        "code": pick.code,
-    }
+    gain = 1 - pick.predicted_ns / min(advice.predicted_ns, advice.measured_ns)
+    if gain > MIN_GAIN:
+        advice.to_win_ns = sum(calls.samples_ns) * gain
+    return advice
 
 
 def run(command: Annotated[list[str], typer.Argument(help="A Python program and its arguments.")]) -> None:
@@ -119,6 +154,9 @@ def run(command: Annotated[list[str], typer.Argument(help="A Python program and 
     if not shutil.which(command[0]):
         raise InputError(f"can't run {command[0]!r}; give a program after `--`, such as `python model.py`")
     record.check()
-    startup = str(Path(frontends.__file__).with_name("startup"))
-    path = os.pathsep.join(filter(None, [startup, os.environ.get("PYTHONPATH")]))
-    os.execvpe(command[0], command, dict(os.environ) | {"PYTHONPATH": path})
+    # Python imports the sitecustomize in this folder as it starts, and that patches ttnn.
+    folders = [str(Path(frontends.__file__).with_name("startup"))]
+    if os.environ.get("PYTHONPATH"):
+        folders.append(os.environ["PYTHONPATH"])
+    environment = dict(os.environ, PYTHONPATH=os.pathsep.join(folders))
+    os.execvpe(command[0], command, environment)

@@ -11,6 +11,9 @@ from mmtune import mock as mock_boards
 from mmtune.cli.common import Board, say
 from mmtune.errors import InputError
 
+_KILLED_BY_SIGNAL = 128
+"""A shell reports a program that a signal ended as this plus the signal's number."""
+
 
 def mock(
     command: Annotated[list[str], typer.Argument(help="The program and its arguments.")],
@@ -26,7 +29,10 @@ def mock(
     except OSError as error:
         raise InputError(f"can't run {command[0]!r} ({error.strerror}); give a program after `--`") from None
     say(mock_boards.NOTICE.format(board))
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the terminal sends it to the child too
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The terminal sends it to the child too.
     signal.signal(signal.SIGTERM, lambda *_: child.terminate())
     code = child.wait()
-    raise typer.Exit(code if code >= 0 else 128 - code)
+    if code < 0:
+        signal_number = -code
+        raise typer.Exit(_KILLED_BY_SIGNAL + signal_number)
+    raise typer.Exit(code)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 
 import typer
 from rich import box
@@ -18,6 +18,11 @@ from rich.text import Text
 from mmtune.ops.chip import BOARDS
 
 T = TypeVar("T")
+_NS_PER_US = 1000
+_PROGRESS_EVERY_S = 5
+_PIPED_COLUMNS = 200
+"""A table that goes to a file or a pipe is this wide, so that its cells are seldom folded."""
+
 BOARD_NAMES = f"One of {', '.join(BOARDS)}."
 Board = Annotated[str, typer.Option(help=BOARD_NAMES)]
 Data = Annotated[list[Path], typer.Argument(help="Folders that `sweep` or `import` wrote.")]
@@ -30,36 +35,52 @@ def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
-def print_json(value: Any) -> None:
+def print_json(value: object) -> None:
     print(json.dumps(value, indent=1))
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """Cells are never read as markup."""
+    """Print a table. Its cells are never read as markup."""
     table = Table(title=Text(title, "bold"), title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
     for name in header:
         table.add_column(Text(name), overflow="fold")
     for row in rows:
         table.add_row(*map(Text, row))
-    Console(width=None if sys.stdout.isatty() else 200).print(table)
+    width = None if sys.stdout.isatty() else _PIPED_COLUMNS
+    Console(width=width).print(table)
 
 
 def microseconds(time_ns: float | None) -> str:
-    return "" if time_ns is None or math.isnan(time_ns) else f"{time_ns / 1e3:,.1f} us"
+    """Format a time for a table, where a missing one is blank."""
+    if time_ns is None or math.isnan(time_ns):
+        return ""
+    return f"{time_ns / _NS_PER_US:,.1f} us"
 
 
 def duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 
 
+def about(count: int, items: list[T]) -> list[T]:
+    """Return about `count` of the items, evenly spaced."""
+    stride = max(1, len(items) // count)
+    return items[::stride]
+
+
 def progress(items: Iterable[T], what: str, total: int) -> Iterator[T]:
-    """A line with the time left, now and then. Plain lines suit a log as well as a terminal."""
-    first = last = time.monotonic()
-    for done, item in enumerate(items, 1):
+    """Yield the items, and now and then print the time left. Plain lines suit a log as well as a terminal."""
+    printed_at = time.monotonic()
+    first_done_at = printed_at
+    for done, item in enumerate(items, start=1):
         yield item
         now = time.monotonic()
-        first = now if done == 1 else first  # the first item pays for starting up, so it is left out of the rate
-        if now - last > 5 and done < total:
-            left = f", about {duration((now - first) / (done - 1) * (total - done))} left" if done > 1 else ""
-            say(f"{done:,}/{total:,} {what}{left}")
-            last = now
+        if done == 1:  # The first item pays for starting up, so it is left out of the rate.
+            first_done_at = now
+        if now - printed_at <= _PROGRESS_EVERY_S or done >= total:
+            continue
+        line = f"{done:,}/{total:,} {what}"
+        if done > 1:
+            seconds_each = (now - first_done_at) / (done - 1)
+            line += f", about {duration(seconds_each * (total - done))} left"
+        say(line)
+        printed_at = now

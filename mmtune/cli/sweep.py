@@ -3,7 +3,7 @@
 import json
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -15,6 +15,7 @@ from mmtune.cli.common import (
     ArtifactFile,
     AsJson,
     Board,
+    about,
     duration,
     microseconds,
     print_json,
@@ -29,9 +30,11 @@ from mmtune.ops.chip import board_named
 from mmtune.selector import settings
 
 if TYPE_CHECKING:
+    from mmtune.sweep.run import Outcome
     from mmtune.sweep.runners import Runner
     from mmtune.sweep.spec import Spec
     from mmtune.sweep.supervisor import Target
+    from mmtune.sweep.verify import Neighbour, Verdict
 
 SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="A TOML file of problems.")]
 AnyBoard = Annotated[
@@ -48,12 +51,17 @@ Shard = Annotated[str, typer.Option(metavar="I/N", help="Take the Ith of N even 
 Recording = Annotated[list[Path] | None, typer.Option("--replay", help="Measurements for --timer replay.")]
 Noise = Annotated[float, typer.Option(min=0, max=1, help="Relative noise added to replayed times.")]
 
+_VERIFY_FORMAT = 1
 
-_KINDS = {"model": "modelled", "replay": "replayed"}
+
+def _kind_of_time(target: "Target") -> str:
+    """Return the word for the target's times, so that no modelled time is ever printed as measured."""
+    return {"model": "modelled", "replay": "replayed"}.get(target.timer, "measured")
 
 
 @contextmanager
 def closing(runner: "Runner") -> Iterator["Runner"]:
+    """Close a runner on the way out. After an error or an interrupt its worker is killed, since it may be hung."""
     try:
         yield runner
     except BaseException:
@@ -90,42 +98,54 @@ def sweep(
     if effort not in EFFORTS:
         raise unknown("effort", effort, EFFORTS)
     target = runners.target(loaded.op, board, timer, card, reset_command, timeout, dispatch)
-    problems, plan = run.shard(loaded.problems, shard), run.Effort(effort, max_configs, loaded.seed)
+    problems = run.shard(loaded.problems, shard)
+    plan = run.Effort(level=effort, max_configs=max_configs, seed=loaded.seed)
+    chip = board_named(target.board)
     if dry_run:
-        configs, seconds = run.estimate(loaded.op, problems, board_named(target.board), target.timer, plan)
+        configs, seconds = run.estimate(loaded.op, problems, chip, target.timer, plan)
         print(
             f"{len(problems):,} problems, about {configs:,} configs, "
             f"roughly {duration(seconds)} with the {target.timer} timer"
         )
         return
-    statuses, new_rows = Counter[str](), 0
+    if ray and replay:
+        raise InputError("a replay needs no cards", "drop --ray")
+
     with ExitStack() as stack:
-        if ray and replay:
-            raise InputError("a replay needs no cards; drop --ray")
         if ray:
-            model = settings.artifact_for(loaded.op.name, board_named(target.board).arch, artifact)
-            cards = workers or cluster.local_workers(loaded.op, target, problems)
-            outcomes = cluster.sweep(
-                stack.enter_context(cluster.connected(ray, cards)), loaded.op.name, target, model, problems, plan, out
-            )
+            model = settings.artifact_for(loaded.op.name, chip.arch, artifact)
+            local_cards = workers or cluster.local_workers(loaded.op, target, problems)
+            connection = stack.enter_context(cluster.connected(ray, local_cards))
+            outcomes = cluster.sweep(connection, loaded.op.name, target, model, problems, plan, out)
         else:
-            runner = stack.enter_context(closing(runners.make(loaded.op, target, artifact, replay or (), noise)))
+            runner = runners.make(loaded.op, target, artifact, replay or (), noise)
+            stack.enter_context(closing(runner))
             outcomes = (run.sweep_into(out, runner, problem, plan) for problem in problems)
-        for outcome in progress(outcomes, "problems", len(problems)):
-            statuses, new_rows = statuses + outcome.statuses, new_rows + outcome.new_rows
-            if outcome.skipped or set(outcome.statuses) - {"ok"}:
-                what = f"skipped ({outcome.skipped})" if outcome.skipped else dict(outcome.statuses)
-                say(f"{outcome.problem}: {what}")
-            if outcome.spread > run.NOISY:
-                say(f"{outcome.problem}: the winner's samples spread by {outcome.spread:.0%}; `mmtune verify` it")
-    kind = _KINDS.get(target.timer, "measured")
-    print(
-        f"{out}: {statuses.total():,} {kind} rows, {new_rows:,} new:",
-        ", ".join(f"{n:,} {s}" for s, n in statuses.items()),
-    )
+        statuses, new_rows = _tally(progress(outcomes, "problems", len(problems)))
+
+    counts = ", ".join(f"{count:,} {status}" for status, count in statuses.items())
+    print(f"{out}: {statuses.total():,} {_kind_of_time(target)} rows, {new_rows:,} new: {counts}")
     if problems and not statuses["ok"]:
         say("no config could be timed")
         raise typer.Exit(1)
+
+
+def _tally(outcomes: Iterable["Outcome"]) -> tuple[Counter[str], int]:
+    """Tell of each problem's trouble as it comes. Return the number of rows with each status, and of new rows."""
+    from mmtune.sweep.run import NOISY
+
+    statuses: Counter[str] = Counter()
+    new_rows = 0
+    for outcome in outcomes:
+        statuses += outcome.statuses
+        new_rows += outcome.new_rows
+        if outcome.skipped:
+            say(f"{outcome.problem}: skipped ({outcome.skipped})")
+        elif any(status != "ok" for status in outcome.statuses):
+            say(f"{outcome.problem}: {dict(outcome.statuses)}")
+        if outcome.spread > NOISY:
+            say(f"{outcome.problem}: the winner's samples spread by {outcome.spread:.0%}; `mmtune verify` it")
+    return statuses, new_rows
 
 
 def import_(
@@ -136,8 +156,10 @@ def import_(
     from mmtune.importers.importer import describe, import_files
 
     for result in import_files(files, out):
-        skipped = f"; skipped {result.skipped.total():,}: {describe(result.skipped)}" if result.skipped else ""
-        print(f"{result.path}: {len(result.rows):,} measured rows, {result.added:,} new{skipped}")
+        line = f"{result.path}: {len(result.rows):,} measured rows, {result.added:,} new"
+        if result.skipped:
+            line += f"; skipped {result.skipped.total():,}: {describe(result.skipped)}"
+        print(line)
 
 
 def verify(
@@ -157,45 +179,57 @@ def verify(
     from mmtune.sweep import runners, spec
     from mmtune.sweep.verify import verify as verify_pick
 
-    loaded, verdicts = spec.load(spec_file), []
+    loaded = spec.load(spec_file)
     target = runners.target(loaded.op, board, timer, card, reset_command, timeout, dispatch)
+    kind = _kind_of_time(target)
+    verdicts = []
     with closing(runners.make(loaded.op, target, artifact, replay or (), noise)) as runner:
-        kind = _KINDS.get(target.timer, "measured")
         for problem in progress(loaded.problems, "problems", len(loaded.problems)):
-            verdicts.append(verdict := verify_pick(runner, problem))
-            rows = [
-                [
-                    f"the {verdict.basis} pick" if verdict.basis else "the pick",
-                    microseconds(verdict.time_ns),
-                    "",
-                    "",
-                    verdict.failure,
-                ]
-            ]
-            for n in verdict.neighbours:
-                gap = (
-                    [f"{n.time_ns / verdict.time_ns - 1:+.1%}", f"{n.noise:.1%}"]
-                    if n.time_ns and verdict.time_ns
-                    else ["", ""]
-                )
-                rows.append(
-                    [n.change, microseconds(n.time_ns), *gap, "FASTER" if n.faster else n.status.removeprefix("ok")]
-                )
-            print(f"{'pass' if verdict.passed else 'FAIL'}: {verdict.problem}")
-            print_table("", ["config", f"{kind} time", "against the pick", "noise", ""], rows)
-    passed = sum(verdict.passed for verdict in verdicts)
-    print(
-        f"{passed} of {len(verdicts)} picks pass, on {kind} times"
-        + ": this is no proof of speed" * (kind == "modelled")
-    )
-    if untimed := sum(bool(verdict.failure) for verdict in verdicts):
-        print(f"of those that fail, {untimed} could not be timed")
-    if alone := sum(v.passed and not any(n.time_ns for n in v.neighbours) for v in verdicts):
-        print(f"of those that pass, {alone} had no timed neighbour, which proves nothing")
+            verdict = verify_pick(runner, problem)
+            verdicts.append(verdict)
+            _print_verdict(verdict, kind)
+    _print_verdict_totals(verdicts, kind)
     if json_file:
         table = [asdict(verdict) | {"passed": verdict.passed} for verdict in verdicts]
-        write_atomically(json_file, json.dumps({"format": 1, "times": kind, "problems": table}, indent=1))
-    raise typer.Exit(passed < len(verdicts))
+        report = {"format": _VERIFY_FORMAT, "times": kind, "problems": table}
+        write_atomically(json_file, json.dumps(report, indent=1))
+    if not all(verdict.passed for verdict in verdicts):
+        raise typer.Exit(1)
+
+
+def _print_verdict(verdict: "Verdict", kind: str) -> None:
+    pick = f"the {verdict.basis} pick" if verdict.basis else "the pick"
+    rows = [[pick, microseconds(verdict.time_ns), "", "", verdict.failure]]
+    for neighbour in verdict.neighbours:
+        rows.append(_neighbour_cells(neighbour, verdict.time_ns))
+    result = "pass" if verdict.passed else "FAIL"
+    print(f"{result}: {verdict.problem}")
+    print_table("", ["config", f"{kind} time", "against the pick", "noise", ""], rows)
+
+
+def _neighbour_cells(neighbour: "Neighbour", pick_ns: float | None) -> list[str]:
+    gap = ""
+    noise = ""
+    if neighbour.time_ns and pick_ns:
+        gap = f"{neighbour.time_ns / pick_ns - 1:+.1%}"
+        noise = f"{neighbour.noise:.1%}"
+    remark = "FASTER" if neighbour.faster else neighbour.status.removeprefix("ok")
+    return [neighbour.change, microseconds(neighbour.time_ns), gap, noise, remark]
+
+
+def _print_verdict_totals(verdicts: Sequence["Verdict"], kind: str) -> None:
+    passed = [verdict for verdict in verdicts if verdict.passed]
+    line = f"{len(passed)} of {len(verdicts)} picks pass, on {kind} times"
+    if kind == "modelled":
+        line += ": this is no proof of speed"
+    print(line)
+
+    untimed = [verdict for verdict in verdicts if verdict.failure]
+    if untimed:
+        print(f"of those that fail, {len(untimed)} could not be timed")
+    unopposed = [verdict for verdict in passed if not any(neighbour.time_ns for neighbour in verdict.neighbours)]
+    if unopposed:
+        print(f"of those that pass, {len(unopposed)} had no timed neighbour, which proves nothing")
 
 
 def audit(
@@ -217,31 +251,50 @@ def audit(
 
     With --values, run real kernels instead, and exit with 1 if a result is wrong or over its error budget.
     """
-    from mmtune.sweep import audit as audits
     from mmtune.sweep import run, spec
     from mmtune.sweep.supervisor import UNTIMED, Target
 
     loaded = spec.load(spec_file)
-    stride = max(1, len(loaded.problems) // (limit or len(loaded.problems)))
-    problems = list(run.shard(loaded.problems[::stride], shard))
+    problems = loaded.problems
+    if limit:
+        problems = about(limit, problems)
+    loaded = replace(loaded, problems=list(run.shard(problems, shard)))
+
     if with_values:
-        target = Target(board_named(board).board, UNTIMED, card, reset_command, timeout, dispatch)
-        passed = _audit_values(replace(loaded, problems=problems), target, artifact, as_json)
-        raise typer.Exit(not passed)
-    if card or reset_command:
-        raise InputError("a mock board has no card to name or reset; drop --card and --reset-command, or add --values")
-    result = audits.audit(
-        loaded.op, board, progress(problems, "problems", len(problems)), loaded.seed, artifact, dispatch
-    )
+        target = Target(
+            board=board_named(board).board,
+            timer=UNTIMED,
+            card=card,
+            reset_command=reset_command,
+            timeout_s=timeout,
+            dispatch=dispatch,
+        )
+        passed = _audit_values(loaded, target, artifact, as_json)
+    elif card or reset_command:
+        raise InputError(
+            "a mock board has no card to name or reset", "drop --card and --reset-command, or add --values"
+        )
+    else:
+        passed = _audit_rules(loaded, board, dispatch, artifact, as_json)
+    if not passed:
+        raise typer.Exit(1)
+
+
+def _audit_rules(spec: "Spec", board: str, dispatch: str | None, artifact: Path | None, as_json: bool) -> bool:
+    """Print how the rules compare with ttnn's checks, and return whether ttnn accepted all that they allow."""
+    from mmtune.sweep import audit as audits
+
+    problems = progress(spec.problems, "problems", len(spec.problems))
+    result = audits.audit(spec.op, board, problems, spec.seed, artifact, dispatch)
     if as_json:
         print_json(vars(result) | {"too_strict_share": result.too_strict_share})
     else:
         print(*result.lines(), sep="\n")
-    raise typer.Exit(bool(result.refused))
+    return not result.refused
 
 
 def _audit_values(spec: "Spec", target: "Target", artifact: Path | None, as_json: bool) -> bool:
-    """Print each problem as it finishes, then the totals. Returns whether the audit passed."""
+    """Print each problem as it finishes, then the totals, and return whether the audit passed."""
     from mmtune.sweep import values
     from mmtune.sweep.supervisor import Supervisor
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from mmtune import __version__, ops, shipped
-from mmtune.cli.common import ArtifactFile, AsJson, print_json, progress
+from mmtune.cli.common import ArtifactFile, AsJson, about, print_json, progress
 from mmtune.cli.sweep import AnyBoard, Card, Dispatch, Reset, Timeout, Timer
 from mmtune.errors import InputError
 from mmtune.ops import Op, build
@@ -22,6 +22,7 @@ MATMUL = "matmul"
 RETRAIN_SPECS = ("llm-decode", "llm-prefill", "attention", "diffusion", "vision")
 """The shipped specs that `retrain` sweeps when it is given none."""
 AUDIT_SPEC = "random"
+_STALE = "STALE"
 
 
 def doctor(board: AnyBoard = None, artifact: ArtifactFile = None, as_json: AsJson = False) -> None:
@@ -39,12 +40,26 @@ def doctor(board: AnyBoard = None, artifact: ArtifactFile = None, as_json: AsJso
         "timers": ", ".join(_timers(on_card)),
     }
 
+    artifact_findings = _artifact_findings(board, artifact)
+    findings.update(artifact_findings)
+
+    if as_json:
+        is_stale = any(text.startswith(_STALE) for text in artifact_findings.values())
+        print_json(findings | {"stale": is_stale})
+        return
+    for name, text in findings.items():
+        print(f"{name:21} {text}")
+
+
+def _artifact_findings(board: str | None, artifact: Path | None) -> dict[str, str]:
+    """Describe the artifact that is in use for each op and arch, or say why it is stale."""
     paths = [artifact] if artifact else settings.named_paths()
     named = {path: settings.artifact_at(path) for path in paths}
     op_names = [each.op for each in named.values()]
     if not artifact:
         op_names.insert(0, MATMUL)
-    is_stale = False
+
+    findings = {}
     for op in map(ops.get, dict.fromkeys(op_names)):
         for arch in _arches(op, board, list(named.values())):
             key = f"{arch} artifact" if op.name == MATMUL else f"{op.name} {arch} artifact"
@@ -53,14 +68,9 @@ def doctor(board: AnyBoard = None, artifact: ArtifactFile = None, as_json: AsJso
             if found and not changes:
                 findings[key] = _described(found)
                 continue
-            is_stale = True
             own_path = next((path for path, each in named.items() if each is found), None)
-            findings[key] = f"STALE: {changes}; run `{_retrain_command(arch, board, own_path)}`"
-
-    if as_json:
-        print_json(findings | {"stale": is_stale})
-    else:
-        print(*(f"{name:21} {text}" for name, text in findings.items()), sep="\n")
+            findings[key] = f"{_STALE}: {changes}; run `{_retrain_command(arch, board, own_path)}`"
+    return findings
 
 
 def _sfpi() -> str:
@@ -78,7 +88,9 @@ def _sfpi() -> str:
 
 
 def _no_card() -> str:
-    return f"no card; ttnn runs on a {stand_in()}" if stand_in() else "no card"
+    if stand_in():
+        return f"no card; ttnn runs on a {stand_in()}"
+    return "no card"
 
 
 def _timers(on_card: bool) -> list[str]:
@@ -146,7 +158,7 @@ def retrain(
 ) -> None:
     """After a ttnn bump: check the rules, sweep, train from the artifact, and keep the new one if it is no worse."""
     from mmtune import store
-    from mmtune.learn import model, refresh
+    from mmtune.learn import refresh
     from mmtune.sweep import run, runners, spec
     from mmtune.sweep.cards import has_card
 
@@ -174,8 +186,7 @@ def retrain(
     drifted = False
     if not op.on_host:
         pool = spec.load(audit_spec).problems if audit_spec else problems
-        stride = max(1, len(pool) // audit_limit)
-        drifted = _rules_drifted(op, target.board, pool[::stride], current)
+        drifted = _rules_drifted(op, target.board, about(audit_limit, pool), current)
         if not has_card():
             print("There is no card, so only the rules were checked. The constants, the trees and the measured picks")
             print("need timings from this build, so the artifact is left as it is. Run this again on a card.")
@@ -190,16 +201,24 @@ def retrain(
         print(f"{source} is kept")
         raise typer.Exit(1)
 
+    _export(current, arch, work, source, destination)
+    raise typer.Exit(drifted)
+
+
+def _export(current: Artifact, arch: str, work: Path, source: Path, destination: Path) -> None:
+    """Write the retrained artifact for the same chips as the current one, which is kept in `work`."""
+    from mmtune.learn import model
+
     previous = work / "previous.mmtune"
     current.save(previous)
-    model.exported(work / "model", arch if len(current.constants) == 1 else None).save(destination)
+    only_arch = arch if len(current.constants) == 1 else None
+    model.exported(work / "model", only_arch).save(destination)
     if destination == source:
         print(f"{destination} is replaced; the old one is {previous}")
     else:
         print(f"the new artifact is {destination}; the installed one is left as it is")
     if destination.parent == work:
         print(f"to use it: export MMTUNE_ARTIFACT={shlex.quote(str(destination.absolute()))}")
-    raise typer.Exit(drifted)
 
 
 def _destination(source: Path, work: Path) -> Path:

@@ -1,8 +1,9 @@
 """Measurement tables, one row for each source, problem and config. docs/formats.md gives the columns."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from mmtune import ops
 from mmtune.errors import InputError, unknown
@@ -10,8 +11,21 @@ from mmtune.importers.sheet import Row, Sheet
 from mmtune.ops import Chip, Config
 from mmtune.ops.chip import BOARDS, WORMHOLE, arch_named, board_named
 
-LANDMARKS = ("config_json", "full_tensor_bytes")
+T = TypeVar("T")
+
+_COLLECTIVE_LANDMARK = "full_tensor_bytes"
+LANDMARKS = ("config_json", _COLLECTIVE_LANDMARK)
 TIME_KINDS = ("device_kernel", "host_trace", "host")
+
+_MAX_GRID_SIDE = 255
+_SHOWN_CHARACTERS = 40
+
+_WHOLE_COLUMNS = ("batch_a", "batch_b")
+_TEXT_COLUMNS = ("a_dtype", "b_dtype", "out_dtype", "a_mem", "b_mem", "out_mem", "activation", "fidelity")
+_FLAG_COLUMNS = ("transpose_a", "transpose_b", "fp32_dest_acc", "packer_l1_acc")
+_MINIMAL_MATMUL_PRECISION = {"fidelity": "HiFi2", "fp32_dest_acc": True, "packer_l1_acc": True}
+"""minimal_matmul has its own default precision, which a source that passed none was given."""
+_FIELDS_WITH_CAPITALS = ("per_core_M", "per_core_N", "M_block_size", "K_block_size", "N_block_size")
 
 
 @dataclass(frozen=True)
@@ -20,89 +34,134 @@ class Case:
 
     op: str
     problem: Any
+    """An instance of the op's `problem_type`."""
     chip: Chip
     config: Config
 
 
-def chip_named(arch: str, board: str, grid: tuple[int | None, int | None]) -> Chip:
-    """What a source says of its chip. The rest is taken from the board, or from the usual one for the arch."""
+@dataclass(frozen=True)
+class Timing:
+    """A row's time and how it was taken. The fields are columns of the store."""
+
+    time_ns: float
+    time_kind: str
+    timing_method: str
+    source: str
+    detail: str
+
+
+def chip_named(arch: str, board: str = "", grid_x: int | None = None, grid_y: int | None = None) -> Chip:
+    """Return the chip that a source describes. What it leaves out is the board's, or usual for the arch."""
     try:
-        known = board_named(board)
+        known_board = board_named(board)
     except InputError:
-        known = None
-    arch = known.arch if known and not arch else arch_named(arch)
-    chip = known if known and known.arch == arch else BOARDS["n150" if arch == WORMHOLE else "p150"]
-    x, y = grid[0] or chip.grid_x, grid[1] or chip.grid_y
-    if not (0 < x < 256 and 0 < y < 256):
-        raise InputError(f"the grid is {x}x{y}; give the chip's worker grid, such as 8x8")
-    return replace(chip, board=known.board if known else board.lower(), grid_x=x, grid_y=y)
+        known_board = None
+
+    if known_board and (not arch or arch_named(arch) == known_board.arch):
+        chip = known_board
+    elif arch_named(arch) == WORMHOLE:
+        chip = BOARDS["n150"]
+    else:
+        chip = BOARDS["p150"]
+
+    grid_x = grid_x or chip.grid_x
+    grid_y = grid_y or chip.grid_y
+    if not (1 <= grid_x <= _MAX_GRID_SIDE and 1 <= grid_y <= _MAX_GRID_SIDE):
+        raise InputError(f"the grid is {grid_x}x{grid_y}", "give the chip's worker grid, such as 8x8")
+    if known_board:
+        board = known_board.board
+    return replace(chip, board=board.lower(), grid_x=grid_x, grid_y=grid_y)
 
 
 def require_columns(sheet: Sheet) -> None:
-    collectives = sheet.has("full_tensor_bytes")
-    sheet.require("arch", *(("op", "n_devices") if collectives else ("M", "K", "N", "a_dtype", "family")))
+    """Raise InputError unless the sheet has the columns without which a row is no case."""
+    if sheet.has(_COLLECTIVE_LANDMARK):
+        sheet.require("arch", "op", "n_devices")
+    else:
+        sheet.require("arch", "M", "K", "N", "a_dtype", "family")
 
 
 def case_of(row: Row) -> Case:
-    """Raises InputError if the row can't be understood."""
-    return _collective(row) if "full_tensor_bytes" in row.columns else _matmul(row)
+    """Return what a row timed, or raise InputError if it can't be understood."""
+    if _COLLECTIVE_LANDMARK in row.columns:
+        return _collective_case(row)
+    return _matmul_case(row)
 
 
-def _collective(row: Row) -> Case:
-    """These sources ran the ops with no settings, so the links and the topology are what the fabric offered."""
-    chip = chip_named(row.text("arch"), row.text("board"), (None, None))
-    links = row.whole("num_links") or (1 if chip.arch == WORMHOLE else 2)
-    sizes, ring = (row.whole("full_tensor_bytes"), row.whole("n_devices")), row.text("topology").lower() == "ring"
-    problem = ops.get("collective").problem_type(
-        *sizes, row.text("op").lower(), row.text("dtype") or "bf16", ring, links
-    )
-    return Case("collective", problem, chip, {"family": "default"})
+def _collective_case(row: Row) -> Case:
+    """Read a collective. Sources ran these with no settings, so the links and topology are what the fabric offered."""
+    chip = chip_named(row.text("arch"), row.text("board"))
+    tensor_bytes = row.whole("full_tensor_bytes")
+    chips = row.whole("n_devices")
+    kind = row.text("op").lower()
+    dtype = row.text("dtype") or "bf16"
+    is_ring = row.text("topology").lower() == "ring"
+    usual_links = 1 if chip.arch == WORMHOLE else 2
+    links = row.whole("num_links") or usual_links
+    problem = ops.get("collective").problem_type(tensor_bytes, chips, kind, dtype, is_ring, links)
+    return Case(op="collective", problem=problem, chip=chip, config={"family": "default"})
 
 
-def _matmul(row: Row) -> Case:
+def _matmul_case(row: Row) -> Case:
+    family = row.text("family").lower()
+    config = with_ttnn_capitals(_config_fields(row))
+    config["family"] = family
+
+    fields = _stated_problem_fields(row)
+    if family.startswith("minimal"):
+        fields = _MINIMAL_MATMUL_PRECISION | fields
+    problem = ops.get("matmul").problem_type(M=row.whole("M"), K=row.whole("K"), N=row.whole("N"), **fields)
+    problem = problem.with_fixed_precision()
+
+    chip = chip_named(row.text("arch"), row.text("board"), row.whole("grid_x"), row.whole("grid_y"))
+    return Case(op="matmul", problem=problem, chip=chip, config=config)
+
+
+def _config_fields(row: Row) -> Config:
+    """Return the row's config_json, in lower case."""
+    text = row.text("config_json")
     try:
-        fields = json.loads(row.text("config_json").lower() or "{}")
+        fields = json.loads(text.lower() or "{}")
     except (ValueError, RecursionError):
         fields = None
     if not isinstance(fields, dict):
-        raise InputError(f"config_json is {row.text('config_json')[:40]!r}; write a JSON object")
-    family = row.text("family").lower()
-    # minimal_matmul has its own default precision, which a source that passed none was given.
-    assumed = (
-        {"fidelity": "HiFi2", "fp32_dest_acc": True, "packer_l1_acc": True} if family.startswith("minimal") else {}
-    )
-    texts = ("a_dtype", "b_dtype", "out_dtype", "a_mem", "b_mem", "out_mem", "activation", "fidelity")
-    stated = {
-        **{name: row.whole(name) for name in ("batch_a", "batch_b")},
-        **{name: row.text(name) or None for name in texts},
-        **{name: row.flag(name) for name in ("transpose_a", "transpose_b", "fp32_dest_acc", "packer_l1_acc")},
-        "bias": row.flag("has_bias"),
-    }
-    known = assumed | {name: value for name, value in stated.items() if value is not None}
-    problem = ops.get("matmul").problem_type(*(row.whole(name) for name in "MKN"), **known).with_fixed_precision()
-    chip = chip_named(row.text("arch"), row.text("board"), (row.whole("grid_x"), row.whole("grid_y")))
-    return Case("matmul", problem, chip, cased(fields) | {"family": family})
+        raise InputError(f"config_json is {text[:_SHOWN_CHARACTERS]!r}", "write a JSON object")
+    return fields
 
 
-def cased(fields: dict[str, Any]) -> dict[str, Any]:
-    """Config fields in lower case, with ttnn's capitals put back."""
-    names = {name.lower(): name for name in ("per_core_M", "per_core_N", *(f"{x}_block_size" for x in "MKN"))}
-    return {names.get(name, name): value for name, value in fields.items()}
+def _stated_problem_fields(row: Row) -> dict[str, object]:
+    """Return the optional fields of the problem whose cells are not empty."""
+    fields: dict[str, object] = {}
+    for name in _WHOLE_COLUMNS:
+        fields[name] = row.whole(name)
+    for name in _TEXT_COLUMNS:
+        fields[name] = row.text(name) or None
+    for name in _FLAG_COLUMNS:
+        fields[name] = row.flag(name)
+    fields["bias"] = row.flag("has_bias")
+    return {name: value for name, value in fields.items() if value is not None}
 
 
-def timing_of(row: Row) -> dict[str, Any] | None:
-    """The row's time and how it was taken, or None if it has no time."""
-    time_ns, kind = row.number("time_ns"), row.text("time_kind").lower() or "host"
+def with_ttnn_capitals(fields: Mapping[str, T]) -> dict[str, T]:
+    """Put ttnn's capitals back into the names of config fields that were read in lower case."""
+    spellings = {name.lower(): name for name in _FIELDS_WITH_CAPITALS}
+    return {spellings.get(name, name): value for name, value in fields.items()}
+
+
+def timing_of(row: Row) -> Timing | None:
+    """Return the row's time and how it was taken, or None if it has no time."""
+    time_ns = row.number("time_ns")
     if time_ns is None:
         return None
     if time_ns <= 0:
-        raise InputError(f"time_ns is {row.text('time_ns')}; give a time above zero, or leave the cell empty")
-    if kind not in TIME_KINDS:
-        raise unknown("time_kind", kind, TIME_KINDS)
-    return {
-        "time_ns": time_ns,
-        "time_kind": kind,
-        "timing_method": row.text("timing_method"),
-        "source": row.text("source_id") or "unknown",
-        "detail": row.text("notes"),
-    }
+        raise InputError(f"time_ns is {row.text('time_ns')}", "give a time above zero, or leave the cell empty")
+    time_kind = row.text("time_kind").lower() or "host"
+    if time_kind not in TIME_KINDS:
+        raise unknown("time_kind", time_kind, TIME_KINDS)
+    return Timing(
+        time_ns=time_ns,
+        time_kind=time_kind,
+        timing_method=row.text("timing_method"),
+        source=row.text("source_id") or "unknown",
+        detail=row.text("notes"),
+    )

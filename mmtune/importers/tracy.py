@@ -1,17 +1,16 @@
 """The matmuls in a Tracy `ops_perf_results` report."""
 
-import math
 import re
 import statistics
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
 from mmtune import ops
 from mmtune.errors import InputError
 from mmtune.importers.sheet import Row, Sheet
-from mmtune.importers.tables import Case, cased, chip_named
+from mmtune.importers.tables import Case, chip_named, with_ttnn_capitals
 from mmtune.ops import Chip, Config
 from mmtune.ops.base import to_json
 from mmtune.ops.chip import CLOCK_GHZ
@@ -26,10 +25,37 @@ _MAX_START_SKEW_NS = 100_000
 _OP_CODE = re.compile(r"(.*::)?(minimal)?matmul(op|deviceoperation)?", re.IGNORECASE)
 _FAMILIES = {"reuse": "reuse", "reusemulticast": "2d", "reusemulticastdramsharded": "dram_sharded", "": "multicore"}
 _GRIDS = {20: (5, 4), 56: (8, 7), 64: (8, 8), 72: (8, 9), 110: (11, 10), 120: (12, 10), 130: (13, 10), 140: (14, 10)}
-_SIZES = (
-    *("in0_block_w", "per_core_M", "per_core_N", "out_block_h", "out_block_w", "out_subblock_h", "out_subblock_w"),
-    *("M_block_size", "K_block_size", "N_block_size", "subblock_h", "subblock_w", "num_workers_per_dram_bank"),
+"""Reports give only the number of worker cores. These are the grids that have that many."""
+_SIZE_FIELDS = (
+    "in0_block_w",
+    "per_core_M",
+    "per_core_N",
+    "out_block_h",
+    "out_block_w",
+    "out_subblock_h",
+    "out_subblock_w",
+    "M_block_size",
+    "K_block_size",
+    "N_block_size",
+    "subblock_h",
+    "subblock_w",
+    "num_workers_per_dram_bank",
 )
+_FLAG_FIELDS = ("fuse_batch", "transpose_mcast", "mcast_in0")
+_GRID_FIELD = "compute_with_storage_grid_size"
+_TRUE_WORDS = ("true", "1")
+
+Attributes = dict[str, str]
+"""The entries of a row's ATTRIBUTES cell, in lower case."""
+
+
+class _Shape(NamedTuple):
+    batch: int
+    height: int
+    width: int
+
+    def transposed(self) -> "_Shape":
+        return _Shape(batch=self.batch, height=self.width, width=self.height)
 
 
 @dataclass
@@ -42,11 +68,13 @@ class Calls:
 
 
 def matmuls(sheet: Sheet) -> tuple[list[Calls], Counter[str]]:
-    """The report's matmuls, and how many rows were skipped for each reason."""
+    """Return the report's matmuls, and how many rows were skipped for each reason."""
     sheet.require("ATTRIBUTES", _DURATION, "INPUT_0_DATATYPE", "INPUT_1_DATATYPE")
     found: dict[tuple[str, ...], Calls] = {}
     skipped: Counter[str] = Counter()
-    unnamed_arch = "" if all(row.text("DEVICE ARCH") for row in sheet.rows) else _arch_by_clock(sheet)
+    unnamed_arch = ""
+    if not all(row.text("DEVICE ARCH") for row in sheet.rows):
+        unnamed_arch = _arch_by_clock(sheet)
     for row in sheet.rows:
         if not _OP_CODE.fullmatch(row.text("OP CODE")):
             skipped["not a matmul"] += 1
@@ -54,7 +82,7 @@ def matmuls(sheet: Sheet) -> tuple[list[Calls], Counter[str]]:
         try:
             time_ns = row.number(_DURATION)
         except InputError as error:
-            raise InputError(f"{sheet.path}, line {row.line}: {error}") from None
+            raise sheet.error_at(row, error) from None
         try:
             if not time_ns or time_ns < 0:
                 raise InputError("no device time")
@@ -70,9 +98,11 @@ def matmuls(sheet: Sheet) -> tuple[list[Calls], Counter[str]]:
 
 
 def on_slowest_device(calls: list[Calls]) -> list[Calls]:
-    """The chips of a mesh run side by side, so each problem and config counts once."""
-    slowest_last = sorted(calls, key=lambda each: sum(each.samples_ns))
-    return list({(each.case.problem, to_json(each.case.config)): each for each in slowest_last}.values())
+    """Keep the slowest device's calls of each problem and config, since the chips of a mesh run side by side."""
+    slowest = {}
+    for each in sorted(calls, key=lambda each: sum(each.samples_ns)):
+        slowest[each.case.problem, to_json(each.case.config)] = each
+    return list(slowest.values())
 
 
 def _arch_by_clock(sheet: Sheet) -> str:
@@ -105,13 +135,13 @@ def _check_clocks(row: Row, time_ns: float) -> None:
         raise InputError("timed by cores with unsynchronised clocks")
 
 
-def _check_plain(attributes: dict[str, str]) -> None:
+def _check_plain(attributes: Attributes) -> None:
     """Refuse a call whose time is not that of a plain matmul."""
     if "compute_kernel_config" not in attributes:
         raise InputError("no attributes")
     if attributes.get("global_cb", _UNSET) != _UNSET:
         raise InputError("uses the prefetcher")
-    if attributes.get("fuse_swiglu") in ("true", "1"):
+    if attributes.get("fuse_swiglu") in _TRUE_WORDS:
         raise InputError("with a fused SwiGLU")
     if attributes.get("fused_ternary_scalar", _UNSET) != _UNSET:
         raise InputError("with a fused addcmul")
@@ -121,7 +151,7 @@ def _check_plain(attributes: dict[str, str]) -> None:
         raise InputError("throttled")
 
 
-def _activation(attributes: dict[str, str], minimal: bool) -> str:
+def _activation(attributes: Attributes, minimal: bool) -> str:
     """Return the activation that ran inside the matmul's kernel, or an empty string."""
     if minimal:
         text = attributes.get("fused_activation", "")
@@ -145,9 +175,9 @@ def _bias_dtype(row: Row) -> str:
     if not dtype:
         return ""
     shape = _shape(row, "INPUT_2")
-    batch, height, _ = shape
     is_padded = not row.text("INPUT_2_Y_PAD[LOGICAL]")
-    is_one_row = batch == 1 and height <= (TILE if is_padded else 1)
+    row_height = TILE if is_padded else 1
+    is_one_row = shape.batch == 1 and shape.height <= row_height
     is_like_output = (
         shape == _shape(row, "OUTPUT_0")
         and dtype == row.text("OUTPUT_0_DATATYPE")
@@ -161,80 +191,139 @@ def _bias_dtype(row: Row) -> str:
 
 
 def _case(row: Row, arch: str) -> Case:
+    """Return the matmul that a row timed, or raise InputError with the reason to skip it."""
     if not arch:
         raise InputError("with no DEVICE ARCH column and the clock of no known chip")
     attributes = dict(re.findall(r"'(\w+)': '([^']*)'", row.text("ATTRIBUTES").lower()))
     _check_plain(attributes)
     minimal = "minimal" in row.text("OP CODE").lower()
-    compute = attributes["compute_kernel_config"]
-    a_batch, *a = _shape(row, "INPUT_0")
-    b_batch, *b = _shape(row, "INPUT_1")
-    transpose_a, transpose_b = (attributes.get(f"transpose_{side}", "") in ("true", "1") for side in "ab")
-    (M, K), N = a[:: -1 if transpose_a else 1], b[0 if transpose_b else 1]
-    if tiles(K) != tiles(b[1 if transpose_b else 0]):
+    problem = _problem(row, attributes, minimal)
+    config = _config(attributes, minimal)
+    return Case(op="matmul", problem=problem, chip=_chip(row, arch), config=config)
+
+
+def _problem(row: Row, attributes: Attributes, minimal: bool) -> object:
+    transpose_a = attributes.get("transpose_a") in _TRUE_WORDS
+    transpose_b = attributes.get("transpose_b") in _TRUE_WORDS
+    a = _shape(row, "INPUT_0")
+    b = _shape(row, "INPUT_1")
+    if transpose_a:
+        a = a.transposed()
+    if transpose_b:
+        b = b.transposed()
+    if tiles(a.width) != tiles(b.height):
         raise InputError("with a slice or a concatenation as the first input")
-    fidelity = re.search(r"math_fidelity=(?:mathfidelity::)?(\w+)", compute)
+
+    compute_config = attributes["compute_kernel_config"]
     problem = ops.get("matmul").problem_type(
-        *(M, K, N, a_batch, b_batch),
-        *(row.text(f"{tensor}_DATATYPE") for tensor in ("INPUT_0", "INPUT_1", "OUTPUT_0")),
-        *(re.sub(r"(?i)^DEV_\d+_", "", row.text(f"{tensor}_MEMORY")) for tensor in ("INPUT_0", "INPUT_1", "OUTPUT_0")),
+        M=a.height,
+        K=a.width,
+        N=b.width,
+        batch_a=a.batch,
+        batch_b=b.batch,
+        a_dtype=row.text("INPUT_0_DATATYPE"),
+        b_dtype=row.text("INPUT_1_DATATYPE"),
+        out_dtype=row.text("OUTPUT_0_DATATYPE"),
+        a_mem=_memory(row, "INPUT_0"),
+        b_mem=_memory(row, "INPUT_1"),
+        out_mem=_memory(row, "OUTPUT_0"),
         transpose_a=transpose_a,
         transpose_b=transpose_b,
         bias=_bias_dtype(row),
         activation=_activation(attributes, minimal),
-        fidelity=fidelity[1] if fidelity else row.text("MATH FIDELITY"),
-        fp32_dest_acc=_flag(compute, "fp32_dest_acc_en"),
-        packer_l1_acc=_flag(compute, "packer_l1_acc"),
-        dst_full_sync=bool(_flag(compute, "dst_full_sync_en")),
-        math_approx=bool(_flag(compute, "math_approx_mode")),
+        fidelity=_fidelity(row, compute_config),
+        fp32_dest_acc=_flag(compute_config, "fp32_dest_acc_en"),
+        packer_l1_acc=_flag(compute_config, "packer_l1_acc"),
+        dst_full_sync=bool(_flag(compute_config, "dst_full_sync_en")),
+        math_approx=bool(_flag(compute_config, "math_approx_mode")),
     )
-    config = _config(attributes, minimal)
-    return Case("matmul", problem.with_fixed_precision(), _chip(row, arch), config)
+    return problem.with_fixed_precision()
+
+
+def _memory(row: Row, tensor: str) -> str:
+    """Return a tensor's memory without the device's number, as in DRAM_INTERLEAVED."""
+    return re.sub(r"(?i)^DEV_\d+_", "", row.text(f"{tensor}_MEMORY"))
+
+
+def _fidelity(row: Row, compute_config: str) -> str:
+    match = re.search(r"math_fidelity=(?:mathfidelity::)?(\w+)", compute_config)
+    if match:
+        return match[1]
+    return row.text("MATH FIDELITY")
 
 
 def _chip(row: Row, arch: str) -> Chip:
-    return chip_named(arch, "", _GRIDS.get(row.whole("AVAILABLE WORKER CORE COUNT") or 0, (None, None)))
+    cores = row.whole("AVAILABLE WORKER CORE COUNT")
+    if cores not in _GRIDS:
+        return chip_named(arch)
+    grid_x, grid_y = _GRIDS[cores]
+    return chip_named(arch, grid_x=grid_x, grid_y=grid_y)
 
 
-def _shape(row: Row, tensor: str) -> tuple[int, int, int]:
-    """Batch, height and width. Newer reports write `padded[logical]`."""
-    sizes = []
-    for axis in "WZYX":
-        text = row.text(f"{tensor}_{axis}_PAD[LOGICAL]") or row.text(f"{tensor}_{axis}")
-        if not (match := re.fullmatch(r"(?:\d+\s*\[)?(\d+)(?:\]|\.0+)?", text)):
-            raise InputError("no shapes")
-        sizes.append(int(match[1]))
-    return math.prod(sizes[:2]), sizes[2], sizes[3]
+def _shape(row: Row, tensor: str) -> _Shape:
+    batch = _size(row, tensor, "W") * _size(row, tensor, "Z")
+    return _Shape(batch=batch, height=_size(row, tensor, "Y"), width=_size(row, tensor, "X"))
+
+
+def _size(row: Row, tensor: str, axis: str) -> int:
+    """Return a tensor's size along an axis. Newer reports write `padded[logical]`, of which the logical is taken."""
+    text = row.text(f"{tensor}_{axis}_PAD[LOGICAL]") or row.text(f"{tensor}_{axis}")
+    match = re.fullmatch(r"(?:\d+\s*\[)?(\d+)(?:\]|\.0+)?", text)
+    if not match:
+        raise InputError("no shapes")
+    return int(match[1])
 
 
 def _flag(text: str, name: str) -> bool | None:
+    """Return a flag of a printed C++ struct, or None if the struct has no such field."""
     match = re.search(rf"\b{name}=(\w+)", text)
-    return match[1] in ("1", "true") if match else None
+    if not match:
+        return None
+    return match[1] in _TRUE_WORDS
 
 
 def _grid(text: str) -> list[int] | None:
+    """Read the grid at the start of the text. Newer reports write `(x=8;y=4)`, and older ones `8-4`."""
     match = re.match(r"\(x=(\d+)[;,] ?y=(\d+)\)|(\d+)-(\d+)", text)
-    return [int(number) for number in match.groups() if number] if match else None
+    if not match:
+        return None
+    return [int(number) for number in match.groups() if number]
 
 
-def _config(attributes: dict[str, str], minimal: bool) -> Config:
-    text = attributes.get("config" if minimal else "program_config", _UNSET)
+def _config(attributes: Attributes, minimal: bool) -> Config:
+    attribute = "config" if minimal else "program_config"
+    text = attributes.get(attribute, _UNSET)
     if text == _UNSET:
-        grid = _grid(attributes.get("user_core_coord", ""))
-        return (
-            {"family": "default_core_grid", "core_grid": grid} if grid else {"family": "minimal_" * minimal + "default"}
-        )
-    kind = re.match(r"matmulmulticore(\w*)programconfig", text)
+        return _default_config(attributes, minimal)
+
+    config: Config = {"family": "minimal" if minimal else _family(text)}
+    numbers = with_ttnn_capitals(dict(re.findall(r"\b(\w+)=(\d+)\b", text)))
+    for name, digits in numbers.items():
+        if name in _SIZE_FIELDS:
+            config[name] = int(digits)
+    for name in _FLAG_FIELDS:
+        config[name] = _flag(text, name)
+    _, _, from_grid_on = text.partition(f"{_GRID_FIELD}=")
+    config[_GRID_FIELD] = _grid(from_grid_on)
+    return {name: value for name, value in config.items() if value is not None}
+
+
+def _default_config(attributes: Attributes, minimal: bool) -> Config:
+    """Return the config of a call that left the choice to ttnn."""
+    core_grid = _grid(attributes.get("user_core_coord", ""))
+    if core_grid:
+        return {"family": "default_core_grid", "core_grid": core_grid}
     if minimal:
-        family = "minimal"
-    elif kind and kind[1] == "reusemulticast1d" and not _flag(text, "gather_in0"):
-        family = "1d_in0" if _flag(text, "mcast_in0") else "1d_in1"
-    elif kind and kind[1] in _FAMILIES:
-        family = _FAMILIES[kind[1]]
-    else:
-        raise InputError("a program config outside the tuned space")
-    numbers = cased(dict(re.findall(r"\b(\w+)=(\d+)\b", text)))
-    fields: dict[str, Any] = {name: int(value) for name, value in numbers.items() if name in _SIZES}
-    fields |= {name: _flag(text, name) for name in ("fuse_batch", "transpose_mcast", "mcast_in0")}
-    fields["compute_with_storage_grid_size"] = _grid(text.partition("compute_with_storage_grid_size=")[2])
-    return {"family": family} | {name: value for name, value in fields.items() if value is not None}
+        return {"family": "minimal_default"}
+    return {"family": "default"}
+
+
+def _family(program_config: str) -> str:
+    """Return the family of a printed program config, which starts with the name of its class."""
+    match = re.match(r"matmulmulticore(\w*)programconfig", program_config)
+    kind = match[1] if match else None
+    if kind == "reusemulticast1d" and not _flag(program_config, "gather_in0"):
+        return "1d_in0" if _flag(program_config, "mcast_in0") else "1d_in1"
+    if kind in _FAMILIES:
+        return _FAMILIES[kind]
+    raise InputError("a program config outside the tuned space")

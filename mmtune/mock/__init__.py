@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib import util
 from pathlib import Path
-from typing import Any
 
 from mmtune.errors import InputError, unknown
 from mmtune.files import cache_folder
@@ -17,22 +16,29 @@ from mmtune.mock.clusters import WIRINGS, descriptor
 from mmtune.mock.toolchain import make_runtime_root
 from mmtune.ops.chip import board_named, require_ttnn, stand_in
 from mmtune.ops.device import check_dispatch, open_board
+from mmtune.ops.types import Device
 
 __all__ = ["environment", "open"]
 
 NOTICE = "mmtune: mock {}: ttnn checks every call, but nothing runs and values read back are zeros"
-_QUIET = {"TT_LOGGER_LEVEL": "off", "LOGURU_LEVEL": "ERROR", "TT_METAL_INSPECTOR": "0"}
-_QUIET["OMPI_MCA_btl"] = "self"  # otherwise ttnn's MPI listens on every network interface
+_QUIET = {
+    "TT_LOGGER_LEVEL": "off",
+    "LOGURU_LEVEL": "ERROR",
+    "TT_METAL_INSPECTOR": "0",
+    "OMPI_MCA_btl": "self",  # Otherwise ttnn's MPI listens on every network interface.
+}
+"""Settings for a mock board, each of which gives way to the user's own."""
 _board_of_process: str | None = None
 _dispatch_of_process: str | None = None
 
 
 def environment(board: str, dispatch: str | None = None) -> dict[str, str]:
-    """The variables that put a new process on a mock board. What they point to lasts until this process exits.
+    """Return the variables that put a new process on a mock board. Their files last until this process exits.
 
     `dispatch` is how that process will open the board, which decides the grid of an n300 or a t3k.
     """
-    if (board := board_named(board).board) not in WIRINGS:
+    board = board_named(board).board
+    if board not in WIRINGS:
         raise unknown("mock board", board, WIRINGS)
     check_dispatch(board, dispatch)
     require_ttnn()
@@ -43,7 +49,8 @@ def environment(board: str, dispatch: str | None = None) -> dict[str, str]:
     root = _scratch_folder()
     make_runtime_root(root, Path(spec.origin).parent)
     (root / "cluster.yaml").write_text(descriptor(board, dispatch))
-    return {name: os.environ.get(name, value) for name, value in _QUIET.items()} | {
+    quiet = {name: os.environ.get(name, value) for name, value in _QUIET.items()}
+    return quiet | {
         "TT_METAL_MOCK_CLUSTER_DESC_PATH": str(root / "cluster.yaml"),
         "TT_METAL_RUNTIME_ROOT": str(root),
         "TT_METAL_CACHE": str(root / "kernels"),  # its own, because a null kernel must never reach a card
@@ -53,16 +60,21 @@ def environment(board: str, dispatch: str | None = None) -> dict[str, str]:
 
 
 def _scratch_folder() -> Path:
-    """A folder for this process alone. Kernel caches grow fast, so those of dead processes are removed too."""
+    """Make a folder for this process alone. Kernel caches grow fast, so those of dead processes are removed."""
     parent = cache_folder() / "mock" / os.uname().nodename
     parent.mkdir(parents=True, exist_ok=True)
     for old in parent.iterdir():
-        if not Path("/proc", old.name.partition("-")[0]).exists():
+        pid, _, _ = old.name.partition("-")
+        if not Path("/proc", pid).exists():
             shutil.rmtree(old, ignore_errors=True)
     folder = Path(tempfile.mkdtemp(prefix=f"{os.getpid()}-", dir=parent))
-    owner = os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+    atexit.register(_remove_scratch_folder, folder, owner_pid=os.getpid())
     return folder
+
+
+def _remove_scratch_folder(folder: Path, owner_pid: int) -> None:
+    if os.getpid() == owner_pid:  # A forked child runs its parent's exit handlers too.
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _holds_a_card() -> bool:
@@ -76,10 +88,11 @@ def _holds_a_card() -> bool:
 @contextmanager
 def open(
     board: str, shape: tuple[int, int] | None = None, *, fabric: str | None = "line", dispatch: str | None = None
-) -> Iterator[Any]:
-    """A mock device, or a mesh of the board's chips. `shape` and `fabric` ("line", "ring" or None) are for meshes.
+) -> Iterator[Device]:
+    """Open a mock device, or a mesh of the board's chips.
 
-    `dispatch` is "eth", "worker", or None for ttnn's default.
+    `shape` and `fabric` ("line", "ring" or None) are for meshes. `dispatch` is "eth", "worker", or None for
+    ttnn's default.
 
     ttnn fixes its cluster at first use, so a process gets one board, and must not have used ttnn on another.
     """

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from types import GenericAlias
-from typing import Any, get_type_hints
+from typing import Any, TypeVar, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
@@ -17,6 +17,7 @@ from mmtune import ops, shipped
 from mmtune.errors import InputError, first_line, unknown
 from mmtune.files import MIB, check_size
 from mmtune.ops import Op
+from mmtune.text import decode
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -26,7 +27,14 @@ else:
 FORMAT = 1
 MAX_BYTES = 64 * MIB
 MAX_PROBLEMS = 100_000
-_EXAMPLES = {"problems": "[[problems]]", "shapes": "shapes = [[32, 64, 64]]", "core_grid": 'core_grid = "8x4"'}
+_MAX_RANGE_END = 2**40
+_SYNTAX_FIXES = {"problems": "write it as in [[problems]]", "shapes": "write it as in shapes = [[32, 64, 64]]"}
+
+Model = TypeVar("Model", bound=BaseModel)
+Table = dict[str, Any]
+"""A TOML table, or the fields of one problem."""
+Axes = dict[str, Sequence[Any]]
+"""For each key of a block, the values that it takes."""
 
 
 class _Strict(BaseModel):
@@ -34,18 +42,32 @@ class _Strict(BaseModel):
 
 
 class _File(_Strict):
+    """The top level of a spec."""
+
     format: int = FORMAT
     op: str = "matmul"
     seed: int = 0
-    defaults: dict[str, Any] = {}
-    problems: list[dict[str, Any]] = []
+    defaults: Table = {}
+    problems: list[Table] = []
 
 
 class _Range(_Strict):
+    """Sizes from `from` to `to`, each `step` more than the last, or `times` the last."""
+
     start: int = Field(alias="from", gt=0)
-    to: int = Field(gt=0, le=2**40)
+    to: int = Field(gt=0, le=_MAX_RANGE_END)
     step: int = Field(1, gt=0)
     times: int | None = Field(None, gt=1)
+
+    def values(self) -> Sequence[int]:
+        if self.times is None:
+            return range(self.start, self.to + 1, self.step)
+        sizes = []
+        size = self.start
+        while size <= self.to:
+            sizes.append(size)
+            size *= self.times
+        return sizes
 
 
 class _Controls(BaseModel):
@@ -60,6 +82,8 @@ class _Controls(BaseModel):
 
 @dataclasses.dataclass(frozen=True)
 class Spec:
+    """A spec, expanded into distinct instances of its op's `problem_type`."""
+
     op: Op[Any]
     problems: list[Any]
     seed: int
@@ -69,126 +93,195 @@ def load(path: Path) -> Spec:
     """Read a spec from a file, or a shipped one by its name."""
     path = shipped.spec_path(path)
     if not path.is_file():
-        raise InputError(f"there is no spec at {path}; give a TOML file, or one of: {', '.join(shipped.specs())}")
+        raise InputError(f"there is no spec at {path}", f"give a TOML file, or one of: {', '.join(shipped.specs())}")
     check_size(path, MAX_BYTES, "a spec")
     try:
-        raw = path.read_bytes()
-        document = tomllib.loads(raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
-        return _spec(_validated(_File, document))
-    except (tomllib.TOMLDecodeError, UnicodeError) as error:
-        raise InputError(f"{path} is not valid TOML ({error}); mend it, and save it as UTF-8") from None
+        document = tomllib.loads(decode(path.read_bytes()))
+        return _expand_file(_validated(_File, document))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML ({error})", "fix it, and save it as UTF-8") from None
     except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+        raise InputError(f"{path}: {error.cause}", error.fix) from None
     except RecursionError:
-        raise InputError(f"{path} nests lists or tables too deeply; a spec needs only a few levels") from None
+        raise InputError(f"{path} nests lists or tables too deeply", "a spec needs only a few levels") from None
     except (ValueError, OverflowError) as error:  # Python refuses to convert a number with thousands of digits.
-        raise InputError(f"{path} has a value that can't be read ({first_line(error)}); correct it") from None
+        raise InputError(f"{path} has a value that can't be read ({first_line(error)})", "correct it") from None
 
 
-def _validated(model: Any, values: dict[str, Any]) -> Any:
+def _validated(model: type[Model], table: Table) -> Model:
+    """Read a table as a model, or raise InputError for one of its faults."""
     try:
-        return model.model_validate(values)
+        return model.model_validate(table)
     except ValidationError as error:
-        first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
-        if first["type"] == "extra_forbidden":
-            raise unknown("key", first["loc"][0], (f.alias or name for name, f in model.model_fields.items())) from None
-        key = str(first["loc"][0])
-        raise InputError(f"{key}: {first['msg'].lower()}{_cure(key)}") from None
+        faults = error.errors()
+    # A misspelt key comes first, because it also explains a key that is missing.
+    for fault in faults:
+        if fault["type"] == "extra_forbidden":
+            keys = [field.alias or name for name, field in model.model_fields.items()]
+            raise unknown("key", fault["loc"][0], keys)
+    fault = faults[0]
+    key = str(fault["loc"][0])
+    raise InputError(f"{key}: {fault['msg'].lower()}", _SYNTAX_FIXES.get(key, ""))
 
 
-def _cure(key: str) -> str:
-    return f"; write it as in {_EXAMPLES[key]}" if key in _EXAMPLES else ""
-
-
-def _spec(file: _File) -> Spec:
+def _expand_file(file: _File) -> Spec:
     if file.format > FORMAT:
-        raise InputError(f"it has format {file.format}, and this mmtune reads {FORMAT}; upgrade mmtune")
+        raise InputError(f"it has format {file.format}, and this mmtune reads {FORMAT}", "upgrade mmtune")
     if not file.problems:
-        raise InputError("it has no problems; add a [[problems]] block")
+        raise InputError("it has no problems", "add a [[problems]] block")
     op = ops.get(file.op)
-    problems: dict[Any, None] = {}
-    for number, block in enumerate(file.problems, 1):
+    problems: dict[object, None] = {}  # A dict drops repeats and keeps the order.
+    for number, block in enumerate(file.problems, start=1):
+        # Each block has its own generator, so that editing one leaves the others' draws alone.
+        rng = random.Random(f"{file.seed}/{number}")
         try:
-            for fields in _expand(op, file.defaults | block, random.Random(f"{file.seed}/{number}")):
+            for fields in _expand_block(op, file.defaults | block, rng):
                 problems[op.problem_type(**fields)] = None
                 _check_count(len(problems))
         except InputError as error:
-            raise InputError(f"[[problems]] block {number}: {error}") from None
-    return Spec(op, list(problems), file.seed)
+            raise InputError(f"[[problems]] block {number}: {error.cause}", error.fix) from None
+    return Spec(op=op, problems=list(problems), seed=file.seed)
 
 
 def _check_count(count: int) -> None:
     if count > MAX_PROBLEMS:
-        raise InputError(f"it expands to {count:,} problems or more, past the limit of {MAX_PROBLEMS:,}; use `draws`")
+        raise InputError(f"it expands to {count:,} problems or more, past the limit of {MAX_PROBLEMS:,}", "use `draws`")
 
 
-def _expand(op: Op[Any], block: dict[str, Any], rng: random.Random) -> Iterator[dict[str, Any]]:
-    types, fields = get_type_hints(op.problem_type), dataclasses.fields(op.problem_type)
-    for key in block.keys() - {*types, *op.preset_options, *_Controls.model_fields}:
-        if f"a_{key}" in types:
-            raise InputError(f"unknown key {key!r}; each tensor has its own: a_{key}, b_{key} and out_{key}")
-        raise unknown("key", key, (*types, *op.preset_options, *_Controls.model_fields))
+def _expand_block(op: Op[Any], block: Table, rng: random.Random) -> Iterator[Table]:
+    """Yield the fields of each problem that a [[problems]] block stands for."""
+    _check_keys(op, block)
     controls = _validated(_Controls, block)
-    required = [field.name for field in fields if field.default is dataclasses.MISSING]
+    required = _required_fields(op)
     if "shapes" in block and any(len(shape) != len(required) for shape in controls.shapes):
         raise InputError(f"each of `shapes` must be [{', '.join(required)}]")
-    given = {key: value for key, value in block.items() if key not in _Controls.model_fields}
-    copies = {key: value["same_as"] for key, value in given.items() if isinstance(value, dict) and "same_as" in value}
-    axes = {key: _values(op, key, value) for key, value in given.items() if key not in copies}
-    axes |= {"shapes": controls.shapes, "model": _values(op, "model", controls.model or [None])}
-    _check_count(controls.draws or math.prod(map(len, axes.values())))
-    if controls.draws:
-        choices: Any = ([_draw(values, rng) for values in axes.values()] for _ in range(controls.draws))
+
+    axes: Axes = {}
+    same_as: Table = {}
+    for key, value in block.items():
+        if key in _Controls.model_fields:
+            continue
+        if isinstance(value, dict) and "same_as" in value:
+            same_as[key] = value["same_as"]
+        else:
+            axes[key] = _values(op, key, value)
+    axes["shapes"] = controls.shapes
+    axes["model"] = _values(op, "model", controls.model or [None])
+
+    for point in _points(axes, controls.draws, rng):
+        for fields in _problems_at(op, point, required):
+            _copy_fields(fields, same_as)
+            for name in required:
+                if name not in fields:
+                    raise InputError(f"{name} is missing", "give it, `shapes` or `model`")
+            yield fields
+
+
+def _required_fields(op: Op[Any]) -> list[str]:
+    """Return the problem's fields that have no default, which are the sizes that `shapes` lists."""
+    return [field.name for field in dataclasses.fields(op.problem_type) if field.default is dataclasses.MISSING]
+
+
+def _check_keys(op: Op[Any], block: Table) -> None:
+    field_names = list(get_type_hints(op.problem_type))
+    known_keys = [*field_names, *op.preset_options, *_Controls.model_fields]
+    for key in block:
+        if key in known_keys:
+            continue
+        # A problem may have one such field for each tensor, and then no single one is the near match.
+        longer_names = [name for name in field_names if name.endswith(f"_{key}")]
+        if len(longer_names) > 1:
+            raise InputError(f"unknown key {key!r}", f"use one of: {', '.join(longer_names)}")
+        raise unknown("key", key, known_keys)
+
+
+def _points(axes: Axes, draws: int | None, rng: random.Random) -> Iterator[Table]:
+    """Yield one value from each axis: every combination, or `draws` random ones."""
+    if draws:
+        _check_count(draws)
+        for _ in range(draws):
+            yield {key: _draw(values, rng) for key, values in axes.items()}
+        return
+    _check_count(math.prod(len(values) for values in axes.values()))
+    for combination in itertools.product(*axes.values()):
+        yield dict(zip(axes, combination, strict=True))
+
+
+def _problems_at(op: Op[Any], point: Table, required: Sequence[str]) -> Iterator[Table]:
+    """Yield a point's one problem, or each problem of its model with the point's fields laid over it."""
+    fields = dict(point)
+    model = fields.pop("model")
+    shape = fields.pop("shapes")
+    fields.update(zip(required, shape, strict=False))  # The shape is empty in a block without `shapes`.
+    options = {key: fields.pop(key) for key in op.preset_options if key in fields}
+    if model:
+        for preset in op.presets(model, options):
+            yield preset | fields
+    elif options:
+        raise InputError(f"{next(iter(options))} is for a model preset", "add `model`, or remove it")
     else:
-        choices = itertools.product(*axes.values())
-    for choice in choices:
-        values = dict(zip(axes, choice, strict=True))
-        model, shape = values.pop("model"), dict(zip(required, values.pop("shapes"), strict=False))
-        options = {key: values.pop(key) for key in op.preset_options if key in values}
-        if options and not model:
-            raise InputError(f"{next(iter(options))} is for a model preset; add `model`, or remove it")
-        for found in op.presets(model, options) if model else [{}]:
-            problem = found | values | shape
-            for key, source in copies.items():
-                if not isinstance(source, str) or source not in problem:
-                    raise unknown("same_as", source, problem)
-                problem[key] = problem[source]
-            if missing := [name for name in required if name not in problem]:
-                raise InputError(f"{missing[0]} is missing; give it, `shapes` or `model`")
-            yield problem
+        yield fields
 
 
-def _values(op: Op[Any], key: str, value: Any) -> Sequence[Any]:
+def _copy_fields(fields: Table, same_as: Table) -> None:
+    """Fill in the fields that the block gives as `{same_as = "another"}`."""
+    for key, source in same_as.items():
+        if not isinstance(source, str) or source not in fields:
+            raise unknown("same_as", source, fields)
+        fields[key] = fields[source]
+
+
+def _values(op: Op[Any], key: str, value: object) -> Sequence[Any]:
+    """Return the values of a key that is given as a range, as a list or as one value."""
+    values: Sequence[Any]
     if isinstance(value, dict):
-        span = _validated(_Range, value)
-        powers = (span.start * (span.times or 1) ** n for n in range(41))
-        values = [v for v in powers if v <= span.to] if span.times else range(span.start, span.to + 1, span.step)
+        values = _validated(_Range, value).values()
+    elif isinstance(value, list):
+        values = value
     else:
-        values = value if isinstance(value, list) else [value]
+        values = [value]
     if not values:
-        raise InputError(f"{key} has no values; give it at least one")
+        raise InputError(f"{key} has no values", "give it at least one")
     check_field(op, key, list(values[:MAX_PROBLEMS]))
     return values
 
 
 @cache
-def _adapter(op: Op[Any], key: str) -> TypeAdapter[Any]:
-    values: Any = GenericAlias(list, get_type_hints(op.problem_type).get(key, Any))
-    return TypeAdapter(values)
+def _list_validator(op: Op[Any], key: str) -> TypeAdapter[Any]:
+    """Return a validator for lists of a field's type. It is cached, because a spec may have thousands of blocks."""
+    field_type = get_type_hints(op.problem_type).get(key, Any)
+    list_type: Any = GenericAlias(list, field_type)
+    return TypeAdapter(list_type)
 
 
 def check_field(op: Op[Any], key: str, values: list[Any]) -> None:
-    """Raises InputError unless the values have the type of the problem's field."""
+    """Raise InputError unless the values have the type of the problem's field."""
     try:
-        _adapter(op, key).validate_python(values, strict=True)
+        _list_validator(op, key).validate_python(values, strict=True)
     except ValidationError as error:
-        first = error.errors()[0]
-        raise InputError(f"{key} is {first['input']!r}: {first['msg'].lower()}{_cure(key)}") from None
+        fault = error.errors()[0]
+        cause = f"{key} is {fault['input']!r}: {fault['msg'].lower()}"
+        raise InputError(cause, _field_fix(op, key)) from None
+
+
+def _field_fix(op: Op[Any], key: str) -> str:
+    """Show how to write a field, from the "example" in its dataclass metadata or else from its default."""
+    for field in dataclasses.fields(op.problem_type):
+        example = field.metadata.get("example", field.default)
+        if field.name != key or not isinstance(example, str):
+            continue
+        if example:
+            return f'write it as in {key} = "{example}"'
+        return "write it as text, in quotes"
+    return ""
 
 
 def _draw(values: Sequence[Any], rng: random.Random) -> Any:
-    """From a range, small sizes are as likely as large ones: the draw is uniform in the logarithm."""
+    """Draw one value. From a range, small sizes are as likely as large ones: the draw is uniform in the logarithm."""
     if not isinstance(values, range):
         return rng.choice(values)
-    size = math.exp(rng.uniform(math.log(values[0]), math.log(values[-1] + values.step)))
-    return values[max(0, min(len(values) - 1, int((size - values[0]) // values.step)))]
+    past_the_end = values[-1] + values.step
+    size = math.exp(rng.uniform(math.log(values.start), math.log(past_the_end)))
+    index = int((size - values.start) // values.step)
+    index = max(0, min(index, len(values) - 1))  # Rounding can land just outside the range.
+    return values[index]
