@@ -247,13 +247,12 @@ class _Dispatcher:
         with locked(run.lock_path(self._folder, problem_id)):
             stored = run.stored_rows(self._folder, problem_id)
             call = worker.sweep.remote(self._artifact, concrete, problem_id, self._effort, stored)
-            outcome: run.Outcome | Exception
             outcome, rows = self._result(call)
             if rows:
                 run.save_rows(self._folder, problem_id, rows)
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
+        if isinstance(outcome, run.Outcome):
+            return outcome
+        raise outcome
 
     def _result(self, call: object) -> Any:
         """Wait for a remote call. It raises the worker's own error, or CardLostError if the worker is gone."""
