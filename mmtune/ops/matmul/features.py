@@ -1,38 +1,45 @@
-"""What the trees see. Mostly ratios, so that what is learned on one shape or chip carries to another."""
+"""What the trees see. It is mostly ratios, so that what is learned on one shape or chip carries to another."""
 
-from typing import Any
-
+from mmtune.ops.matmul.columns import Column
 from mmtune.ops.table import Table
 
 MONOTONE = {"math_over_traffic": 1}
 """Fidelity reaches the trees through this feature alone, so a higher fidelity is never predicted faster."""
 
 
-def features(x: Table, e: Table) -> dict[str, Any]:
-    traffic = e.load_a + e.load_b + e.write + e.unpack + e.pack + e.launch
+def features(x: Table, terms: Table) -> dict[str, Column]:
+    """Return the features, from the cost model's counts and the terms of its estimate. Artifacts store these names."""
+    # The math is left out of this sum, so that the shares don't depend on fidelity.
+    traffic = terms.load_a + terms.load_b + terms.write + terms.unpack + terms.pack + terms.launch
     return {
         "family": x.family,
         "clock_ghz": x.clock_ghz,
-        "math_over_traffic": e.math / traffic,
-        **{
-            f"{name}_share": getattr(e, name) / traffic
-            for name in ("load_a", "load_b", "write", "unpack", "pack", "dram", "launch")
-        },
+        # Where the time goes.
+        "math_over_traffic": terms.math / traffic,
+        "load_a_share": terms.load_a / traffic,
+        "load_b_share": terms.load_b / traffic,
+        "write_share": terms.write / traffic,
+        "unpack_share": terms.unpack / traffic,
+        "pack_share": terms.pack / traffic,
+        "dram_share": terms.dram / traffic,
+        "launch_share": terms.launch / traffic,
+        # The loop nest.
         "core_share": x.cores / x.chip_cores,
         "useful": x.useful,
         "blocks": x.blocks,
         "across": x.across,
         "down": x.down,
         "steps": x.steps,
-        "block_h": x.h,
-        "block_w": x.w,
-        "block_tiles": x.tiles,
+        "block_h": x.block_h,
+        "block_w": x.block_w,
+        "block_tiles": x.block_tiles,
         "in0_block_w": x.in0_block_w,
-        "subblock_h": x.sh,
-        "subblock_w": x.sw,
-        "subblock_tiles": x.sh * x.sw,
-        "a_step_bytes": x.a_tiles * x.a_tile,
-        "b_step_bytes": x.b_tiles * x.b_tile,
+        "subblock_h": x.subblock_h,
+        "subblock_w": x.subblock_w,
+        "subblock_tiles": x.subblock_h * x.subblock_w,
+        # The traffic, and what it contends for.
+        "a_step_bytes": x.a_step_tiles * x.a_tile,
+        "b_step_bytes": x.b_step_tiles * x.b_tile,
         "a_banks": x.a_banks,
         "b_banks": x.b_banks,
         "out_banks": x.out_banks,
@@ -46,9 +53,10 @@ def features(x: Table, e: Table) -> dict[str, Any]:
         "b_in": x.b_in,
         "out_in": x.out_in,
         "b_tile": x.b_tile,
-        "out_block_bytes": x.h * x.w * x.out_tile,
-        "block_aspect": x.h / x.w,
-        "padding_share": x.padded / (e.load_a + e.launch),
+        "out_block_bytes": x.block_h * x.block_w * x.out_tile,
+        # The rest.
+        "block_aspect": x.block_h / x.block_w,
+        "padding_share": x.zeroed_elements / (terms.load_a + terms.launch),
         "fp32_acc": x.fp32_acc,
         "transpose_b": x.transpose_b,
     }

@@ -1,0 +1,59 @@
+"""A problem and a chip as the numbers that the cost model starts from."""
+
+from mmtune.ops.chip import BLACKHOLE, CLOCK_GHZ, DRAM_PEAK_GBPS, WORMHOLE, Chip
+from mmtune.ops.matmul.columns import Column
+from mmtune.ops.matmul.problem import Problem
+from mmtune.ops.tensors import TILE, Memory
+
+# Where a tensor lies. The trees were trained on these numbers, so they can't change.
+IN_DRAM = 0
+IN_L1 = 1
+L1_SHARDS = 2
+DRAM_SHARDS = 3
+
+FULL_DRAM_BANKS = {WORMHOLE: 12, BLACKHOLE: 8}
+"""The banks that give DRAM's peak rate. A harvested chip has fewer."""
+
+
+def facts(problem: Problem, chip: Chip) -> dict[str, float]:
+    """Describe a problem on a chip. Tiles are sized in bytes, and `dram_peak` is in bytes a cycle."""
+    a_tile, b_tile, out_tile, _ = problem.tile_bytes
+    clock_ghz = CLOCK_GHZ[chip.arch]
+    columns_past_k = -problem.K % TILE
+    return {
+        "Mt": problem.Mt,
+        "Kt": problem.Kt,
+        "Nt": problem.Nt,
+        "k_padding": columns_past_k * TILE,  # The elements to zero in the last tile of each row.
+        "batch_a": problem.batch_a,
+        "batch_b": problem.batch_b,
+        "a_tile": a_tile,
+        "b_tile": b_tile,
+        "out_tile": out_tile,
+        "a_place": _place(problem.a),
+        "b_place": _place(problem.b),
+        "out_place": _place(problem.out),
+        "transpose_a": problem.transpose_a,
+        "transpose_b": problem.transpose_b,
+        "bias": bool(problem.bias),
+        "activation": bool(problem.activation),
+        "sfpu": problem.activation not in ("", "relu"),  # The packer applies ReLU for free.
+        "phases": problem.phases,
+        "fp32_acc": bool(problem.fp32_dest_acc),
+        "l1_acc": bool(problem.packer_l1_acc),
+        "banks": chip.dram_banks,
+        "chip_cores": chip.cores,
+        "clock_ghz": clock_ghz,
+        "dram_peak": DRAM_PEAK_GBPS[chip.arch] / clock_ghz * chip.dram_banks / FULL_DRAM_BANKS[chip.arch],
+    }
+
+
+def is_dram(place: Column) -> Column:
+    """Tell which places are in DRAM, whether interleaved or sharded."""
+    return (place == IN_DRAM) | (place == DRAM_SHARDS)
+
+
+def _place(memory: Memory) -> int:
+    if memory.buffer == "L1":
+        return L1_SHARDS if memory.sharded else IN_L1
+    return DRAM_SHARDS if memory.sharded else IN_DRAM
