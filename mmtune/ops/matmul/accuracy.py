@@ -10,11 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmtune.ops.matmul.candidate import MINIMAL, MULTICORE, fp32_acc, phases
+from mmtune.ops.dtypes import DType
+from mmtune.ops.matmul.candidate import FAMILIES, MINIMAL, MULTICORE, TWO_D, fp32_acc, phases
 from mmtune.ops.matmul.problem import FIDELITIES, Problem
 from mmtune.ops.table import Array, Table, ceil_div
 
-FP32, BF16, BFP8, BFP4 = "FLOAT32", "BFLOAT16", "BFLOAT8_B", "BFLOAT4_B"
+FP32: str = DType.FLOAT32
+BF16: str = DType.BFLOAT16
+BFP8: str = DType.BFLOAT8_B
+BFP4: str = DType.BFLOAT4_B
 
 
 class Constants(NamedTuple):
@@ -175,21 +179,25 @@ def _l2(product: Arithmetic) -> float:
 
 def error(p: Problem, c: Table) -> Array:
     """Model each candidate's error. Thousands of candidates round in a few dozen ways, so each is worked out once."""
-    kernel = np.where(c.family >= MINIMAL, c.family, 0)  # The other families share one compute kernel.
-    columns = np.broadcast_arrays(c.in0_block_w, kernel, phases(p, c), fp32_acc(p, c))
-    ranges = (int(c.in0_block_w.max(initial=0)) + 1, MULTICORE + 1, len(FIDELITIES) + 1, 2)
+    kernel = np.where(c.family >= MINIMAL, c.family, TWO_D)  # The other families share 2D's compute kernel.
+    # Numbering each combination of these columns lets one sort find those that occur.
+    columns = (c.in0_block_w, kernel, phases(p, c), np.asarray(fp32_acc(p, c)))
+    ranges = (int(c.in0_block_w.max(initial=0)) + 1, len(FAMILIES), len(FIDELITIES) + 1, 2)
     ways, way_of_row = np.unique(np.ravel_multi_index(columns, ranges), return_inverse=True)
+    way_columns = [column.tolist() for column in np.unravel_index(ways, ranges)]
+
+    Kt = p.Kt
     errors = []
-    for k_block, family, passes, wide in np.transpose(np.unravel_index(ways, ranges)).tolist():
+    for in0_block_w, family, passes, fp32_dest_acc in zip(*way_columns, strict=True):
         product = Arithmetic(
             family=family,
-            Kt=p.Kt,
-            in0_block_w=k_block,
+            Kt=Kt,
+            in0_block_w=in0_block_w,
             a_dtype=p.a_dtype,
             b_dtype=p.b_dtype,
             out_dtype=p.out_dtype,
             phases=passes,
-            fp32_dest_acc=bool(wide),
+            fp32_dest_acc=bool(fp32_dest_acc),
             packer_l1_acc=bool(p.packer_l1_acc),
             has_bias=bool(p.bias),
         )

@@ -56,7 +56,8 @@ def _ttnn_surely_runs(p: Problem, chip: Chip, choice: Candidate) -> bool:
     if p.a.sharded:
         if not p.a.row:
             return False
-        choice = choice._replace(grid_x=p.a.grid[0], grid_y=p.a.grid[1])
+        grid_x, grid_y = p.a.grid
+        choice = choice._replace(grid_x=grid_x, grid_y=grid_y)
     row = Table.of_rows(Candidate._fields, [choice])
     return all(np.all(rule.holds(p, chip, row)) for rule in rules.RULES if rule.kind != "request")
 

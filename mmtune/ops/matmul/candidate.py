@@ -1,5 +1,6 @@
 """A candidate as a row of integers, shared by every family."""
 
+from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
@@ -8,15 +9,56 @@ from mmtune.ops.chip import Chip
 from mmtune.ops.matmul.problem import Problem
 from mmtune.ops.table import Array, Table, ceil_div
 
+
+class Family(IntEnum):
+    """A kind of program. The order matters: the multicast families come first, and all up to MINIMAL share a kernel."""
+
+    TWO_D = 0
+    """A is multicast along the grid's rows, and B along its columns."""
+    IN0 = 1
+    """1D with `mcast_in0`: every core gets all of A, and the cores split N."""
+    IN1 = 2
+    """1D without `mcast_in0`: every core gets all of B, and the cores split M."""
+    REUSE = 3
+    """Nothing is multicast. Each core multiplies its own part of a batch."""
+    DRAM_SHARDED = 4
+    """Cores beside each DRAM bank read that bank's shard of B."""
+    MINIMAL = 5
+    """`minimal_matmul`, which is an op of its own."""
+    MULTICORE = 6
+    """ttnn's tile-at-a-time kernel. Only the default picks it."""
+
+    @property
+    def config_name(self) -> str:
+        """Return the name that the family has in a config."""
+        return FAMILIES[self]
+
+    @property
+    def is_multicast(self) -> bool:
+        return self <= Family.IN1
+
+    @staticmethod
+    def named(config_name: str) -> "Family":
+        return Family(FAMILIES.index(config_name))
+
+
 FAMILIES = ("2d", "1d_in0", "1d_in1", "reuse", "dram_sharded", "minimal", "multicore")
-TWO_D, IN0, IN1, REUSE, DRAM_SHARDED, MINIMAL, MULTICORE = range(len(FAMILIES))
-"""MULTICORE is ttnn's tile-at-a-time kernel. Only the default picks it."""
+
+# numpy compares a column with a plain int several times faster than with an enum's member.
+TWO_D = Family.TWO_D.value
+IN0 = Family.IN0.value
+IN1 = Family.IN1.value
+REUSE = Family.REUSE.value
+DRAM_SHARDED = Family.DRAM_SHARDED.value
+MINIMAL = Family.MINIMAL.value
+MULTICORE = Family.MULTICORE.value
 
 
 class Candidate(NamedTuple):
     """Sizes are in tiles. `minimal_matmul`'s M, N and K blocks are held as the output block and `in0_block_w`."""
 
     family: int
+    """The value of a `Family`."""
     grid_x: int
     grid_y: int
     per_core_M: int
@@ -56,9 +98,10 @@ def phases(p: Problem, c: Table) -> Array:
 
 
 def minimal_split(p: Problem, grid_x: int, grid_y: int) -> tuple[int, int]:
-    """Each core's share under `minimal_matmul`, which lays a tall output's M along x."""
-    m_cores, n_cores = (grid_x, grid_y) if p.rows > p.Nt else (grid_y, grid_x)
-    return ceil_div(p.rows, m_cores), ceil_div(p.Nt, n_cores)
+    """Return each core's share under `minimal_matmul`, which lays a tall output's M along x."""
+    if p.rows > p.Nt:
+        return ceil_div(p.rows, grid_x), ceil_div(p.Nt, grid_y)
+    return ceil_div(p.rows, grid_y), ceil_div(p.Nt, grid_x)
 
 
 def dram_reader_width(p: Problem, chip: Chip, workers: int) -> int:

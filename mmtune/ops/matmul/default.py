@@ -5,120 +5,248 @@ candidate. This follows 0.81; the tests hold it to the buffers and kernel argume
 """
 
 import math
+from functools import lru_cache
+from itertools import product
+from typing import NamedTuple
 
 from mmtune.ops.chip import Chip
+from mmtune.ops.dtypes import DType
 from mmtune.ops.matmul.candidate import IN0, IN1, MINIMAL, MULTICORE, REUSE, TWO_D, Candidate, minimal_split
-from mmtune.ops.matmul.problem import Problem
+from mmtune.ops.matmul.problem import DEST_TILES, Problem
 from mmtune.ops.table import ceil_div, divisors
 from mmtune.ops.tensors import DRAM
 
+NARROW_RATIO = 8
+"""ttnn takes a 1D config for an output with one side that is more than this many times the other."""
+SQUARE_SHARE_SIDES = (16, 8, 4, 2)
+USUAL_K_BLOCK = 2
+MAX_K_BLOCK_ON_CORE_GRID = 4
+MINIMAL_BLOCK_SIDE = 8
+
+
+class Size(NamedTuple):
+    """The height and width of a share, a block or a subblock, in tiles."""
+
+    h: int
+    w: int
+
+
+class Grid(NamedTuple):
+    x: int
+    y: int
+
+
 _SUBBLOCKS = sorted(
-    ((h, w) for h in range(1, 9) for w in range(1, 8 // h + 1)),
-    key=lambda s: (-s[0] * s[1], abs(s[0] - s[1]), -s[0]),
+    (Size(h, w) for h in range(1, DEST_TILES + 1) for w in range(1, DEST_TILES // h + 1)),
+    key=lambda size: (-size.h * size.w, abs(size.h - size.w), -size.h),
 )
-"""ttnn's order of preference: largest, then squarest, then tallest."""
+"""This is ttnn's order of preference: largest, then squarest, then tallest."""
 
 
 def minimal_default(p: Problem, chip: Chip) -> Candidate:
-    subblock = (2, 2) if p.fp32_dest_acc else (2, 4) if p.Nt >= p.rows else (4, 2)
-    grid = chip.grid_x, chip.grid_y
-    return Candidate(MINIMAL, *grid, *minimal_split(p, *grid), 8, 8, 8, *subblock, fuse_batch=1)
+    """Return the choice of `minimal_matmul` with no config."""
+    if p.fp32_dest_acc:
+        subblock = Size(h=2, w=2)
+    elif p.Nt >= p.rows:
+        subblock = Size(h=2, w=4)
+    else:
+        subblock = Size(h=4, w=2)
+    grid = Grid(chip.grid_x, chip.grid_y)
+    share = Size(*minimal_split(p, *grid))
+    block = Size(MINIMAL_BLOCK_SIDE, MINIMAL_BLOCK_SIDE)
+    return _candidate(MINIMAL, grid, share, block, MINIMAL_BLOCK_SIDE, subblock)._replace(fuse_batch=1)
 
 
+@lru_cache(maxsize=64)  # The space and the error budget both ask.
 def matmul_default(p: Problem, chip: Chip, core_grid: tuple[int, int] | None = None) -> Candidate:
-    """The choice of `ttnn.matmul` with no program config, and with or without `core_grid=`."""
-    grid = core_grid or (chip.grid_x, chip.grid_y)
+    """Return the choice of `ttnn.matmul` with no program config, and with or without `core_grid=`."""
+    grid = Grid(*core_grid) if core_grid else Grid(chip.grid_x, chip.grid_y)
     if p.a.sharded or p.out.sharded:
         return _sharded(p, chip, grid)
-    return _on_core_grid(p, chip, grid) if core_grid else _plain(p, chip, grid)
+    if core_grid:
+        return _on_core_grid(p, chip, grid)
+    return _plain(p, chip, grid)
 
 
-def _plain(p: Problem, chip: Chip, grid: tuple[int, int]) -> Candidate:
-    x, y = grid
-    all_dram = p.a_mem == p.b_mem == p.out_mem == DRAM
-    narrow = _is_narrow(p.Mt, p.Nt) or (all_dram and min(p.Mt, p.Nt) == 1)
-    broadcast = p.batch_a < p.batch_b
-    side = next((n for n in (16, 8, 4, 2) if _fits(p, chip, n, n, 2)), 1)
-    m, n = min(side, p.Mt), min(side, p.Nt)
-    rows, columns = ceil_div(p.Mt, m), ceil_div(p.Nt, n)
-    k = 1 if rows * columns > 1 and p.Kt % 2 else 2
-    if all_dram or (rows * columns <= x * y and p.Kt % k == 0):
-        on_grid = rows * columns > 1 and rows <= y and columns <= x and not all_dram
-        if not broadcast and ((narrow and p.Nt > p.Mt) or (on_grid and rows == 1)):
-            return _blocked(p, chip, IN0, grid, p.Mt, ceil_div(p.Nt, chip.cores), 2 - p.Kt % 2)
-        if narrow or broadcast or (on_grid and columns == 1):
-            return _blocked(p, chip, IN1, grid, ceil_div(p.Mt, chip.cores), p.Nt, 2 - p.Kt % 2)
-        if all_dram:
-            k = 1 if p.Kt % x else p.Kt // x
-            return _blocked(p, chip, TWO_D, grid, ceil_div(p.Mt, y), ceil_div(p.Nt, x), k, shrink_k=True)
-        if on_grid:
-            return Candidate(TWO_D, x, y, m, n, m, n, k, *_subblock(p, m, n, whole_rows=True))
-    return Candidate(MULTICORE, chip.grid_x, chip.grid_y, 1, 1, 1, 1)
+def tile_at_a_time(grid_x: int, grid_y: int) -> Candidate:
+    """Return the row of ttnn's kernel of last resort, which has nothing to set."""
+    return Candidate(MULTICORE, grid_x, grid_y, per_core_M=1, per_core_N=1, out_block_h=1, out_block_w=1)
 
 
-def _on_core_grid(p: Problem, chip: Chip, grid: tuple[int, int]) -> Candidate:
-    x, y = grid
+def _plain(p: Problem, chip: Chip, grid: Grid) -> Candidate:
+    """Model the choice for interleaved tensors and no `core_grid`."""
+    if p.a_mem == p.b_mem == p.out_mem == DRAM:
+        return _all_in_dram(p, chip, grid)
+
+    # With a tensor in L1, ttnn starts from the largest square share that fits.
+    fitting_sides = (side for side in SQUARE_SHARE_SIDES if _fits(p, chip, Size(side, side), USUAL_K_BLOCK))
+    side = next(fitting_sides, 1)
+    share = Size(min(side, p.Mt), min(side, p.Nt))
+    down = ceil_div(p.Mt, share.h)
+    across = ceil_div(p.Nt, share.w)
+    cores = down * across
+    in0_block_w = _usual_k_block(p) if cores > 1 else USUAL_K_BLOCK
+    if cores > grid.x * grid.y or p.Kt % in0_block_w:
+        return tile_at_a_time(chip.grid_x, chip.grid_y)
+
+    is_narrow = _is_narrow(p.Mt, p.Nt)
+    broadcasts_a = p.batch_a < p.batch_b
+    fits_grid = cores > 1 and down <= grid.y and across <= grid.x
+    is_wide = (is_narrow and p.Nt > p.Mt) or (fits_grid and down == 1)
+    if is_wide and not broadcasts_a:
+        return _plain_mcast_in0(p, chip, grid)
+    if is_narrow or broadcasts_a or (fits_grid and across == 1):
+        return _plain_mcast_in1(p, chip, grid)
+    if fits_grid:
+        return _candidate(TWO_D, grid, share, share, in0_block_w, _subblock(p, share, whole_rows=True))
+    return tile_at_a_time(chip.grid_x, chip.grid_y)
+
+
+def _all_in_dram(p: Problem, chip: Chip, grid: Grid) -> Candidate:
+    is_narrow = _is_narrow(p.Mt, p.Nt) or min(p.Mt, p.Nt) == 1
+    broadcasts_a = p.batch_a < p.batch_b
+    if is_narrow and p.Nt > p.Mt and not broadcasts_a:
+        return _plain_mcast_in0(p, chip, grid)
+    if is_narrow or broadcasts_a:
+        return _plain_mcast_in1(p, chip, grid)
+    share = Size(ceil_div(p.Mt, grid.y), ceil_div(p.Nt, grid.x))
+    largest_k_block = 1 if p.Kt % grid.x else p.Kt // grid.x
+    return _blocked(p, chip, TWO_D, grid, share, k_blocks=divisors(largest_k_block)[::-1])
+
+
+def _plain_mcast_in0(p: Problem, chip: Chip, grid: Grid) -> Candidate:
+    share = Size(p.Mt, ceil_div(p.Nt, chip.cores))
+    return _blocked(p, chip, IN0, grid, share, k_blocks=(_usual_k_block(p),))
+
+
+def _plain_mcast_in1(p: Problem, chip: Chip, grid: Grid) -> Candidate:
+    share = Size(ceil_div(p.Mt, chip.cores), p.Nt)
+    return _blocked(p, chip, IN1, grid, share, k_blocks=(_usual_k_block(p),))
+
+
+def _on_core_grid(p: Problem, chip: Chip, grid: Grid) -> Candidate:
+    """Model the choice for interleaved tensors and a `core_grid`."""
     if p.batch_b > 1:
-        if not _fits(p, chip, p.Mt, p.Nt, 1):
+        share = Size(p.Mt, p.Nt)
+        if not _fits(p, chip, share, in0_block_w=1):
             return _plain(p, chip, grid)
-        return Candidate(REUSE, x, y, p.Mt, p.Nt, p.Mt, p.Nt, 1, *_subblock(p, p.Nt, p.Mt)[::-1])
-    if _is_narrow(p.rows, p.Nt) or min(p.Mt, p.Kt, p.Nt) == 1:
-        k = max(d for d in divisors(p.Kt) if d <= ceil_div(p.Kt, x * y))
-        m, n = (ceil_div(p.rows, x * y), p.Nt) if p.rows > p.Nt else (p.rows, ceil_div(p.Nt, x * y))
-        found = _blocked(p, chip, IN1 if p.rows > p.Nt else IN0, grid, m, n, k)
+        return _candidate(REUSE, grid, share, share, in0_block_w=1, subblock=_widest_subblock(p, share))
+
+    cores = grid.x * grid.y
+    largest_k_block = ceil_div(p.Kt, cores)
+    if not _is_narrow(p.rows, p.Nt) and min(p.Mt, p.Kt, p.Nt) > 1:
+        family = TWO_D
+        share = Size(ceil_div(p.rows, grid.y), ceil_div(p.Nt, grid.x))
+        largest_k_block = MAX_K_BLOCK_ON_CORE_GRID
+    elif p.rows > p.Nt:
+        family = IN1
+        share = Size(ceil_div(p.rows, cores), p.Nt)
     else:
-        k = max(d for d in divisors(p.Kt) if d <= 4)
-        found = _blocked(p, chip, TWO_D, grid, ceil_div(p.rows, y), ceil_div(p.Nt, x), k)
-    w, h = _subblock(p, found.out_block_w, found.out_block_h)
-    h = 1 if found.family == TWO_D and w != found.per_core_N else h
-    return found._replace(out_subblock_h=h, out_subblock_w=w, fuse_batch=1)
+        family = IN0
+        share = Size(p.rows, ceil_div(p.Nt, cores))
+    in0_block_w = max(size for size in divisors(p.Kt) if size <= largest_k_block)
+    found = _blocked(p, chip, family, grid, share, k_blocks=(in0_block_w,))
+
+    subblock = _widest_subblock(p, Size(found.out_block_h, found.out_block_w))
+    if family == TWO_D and subblock.w != share.w:
+        subblock = Size(1, subblock.w)
+    return found._replace(out_subblock_h=subblock.h, out_subblock_w=subblock.w, fuse_batch=1)
 
 
-def _sharded(p: Problem, chip: Chip, grid: tuple[int, int]) -> Candidate:
+def _sharded(p: Problem, chip: Chip, grid: Grid) -> Candidate:
     """Sketch the choice well enough to model its time and its error. The runtime never leaves shards to ttnn."""
-    layout = p.a if p.a.sharded else p.out
-    shard = layout.spread(p.rows, p.Kt, chip)
-    m, k = shard.shard_h, math.gcd(shard.shard_w, p.Kt)
-    if p.a.layout == "BLOCK_SHARDED" and p.a.cores and p.Kt % shard.shard_w:
-        k = 1
+    memory = p.a if p.a.sharded else p.out
+    shards = memory.spread(p.rows, p.Kt, chip)
+    in0_block_w = math.gcd(shards.shard_w, p.Kt)
+    if p.a.layout == "BLOCK_SHARDED" and p.a.cores and p.Kt % shards.shard_w:
+        in0_block_w = 1
+
     if p.batch_b > 1:
-        family, n = REUSE, p.Nt
-    elif layout.layout == "HEIGHT_SHARDED":
-        family, n = IN1, p.Nt
+        family = REUSE
+        cores_across = 1
+    elif memory.layout == "HEIGHT_SHARDED":
+        family = IN1
+        cores_across = 1
+    elif memory.layout == "WIDTH_SHARDED":
+        family = IN0
+        cores_across = shards.cores
     else:
-        family, n = (IN0, ceil_div(p.Nt, shard.cores)) if layout.layout == "WIDTH_SHARDED" else (TWO_D, 0)
-        n = n or ceil_div(p.Nt, shard.row or ceil_div(p.Kt, shard.shard_w))
-    return Candidate(family, *grid, m, n, m, n, k, *_subblock(p, m, n, whole_rows=True), fuse_batch=family != REUSE)
+        family = TWO_D
+        cores_across = shards.row or ceil_div(p.Kt, shards.shard_w)
+    share = Size(shards.shard_h, ceil_div(p.Nt, cores_across))
+    found = _candidate(family, grid, share, share, in0_block_w, _subblock(p, share, whole_rows=True))
+    return found._replace(fuse_batch=family != REUSE)
+
+
+def _candidate(family: int, grid: Grid, share: Size, block: Size, in0_block_w: int, subblock: Size) -> Candidate:
+    return Candidate(
+        family=family,
+        grid_x=grid.x,
+        grid_y=grid.y,
+        per_core_M=share.h,
+        per_core_N=share.w,
+        out_block_h=block.h,
+        out_block_w=block.w,
+        in0_block_w=in0_block_w,
+        out_subblock_h=subblock.h,
+        out_subblock_w=subblock.w,
+    )
 
 
 def _is_narrow(height: int, width: int) -> bool:
-    return max(height, width) // min(height, width) > 8
+    return max(height, width) // min(height, width) > NARROW_RATIO
 
 
-def _fits(p: Problem, chip: Chip, h: int, w: int, k: int) -> bool:
-    """ttnn's own guess at its buffers. It takes the output to have A's dtype, so it can be too low."""
-    a, b, out, bias = p.tile_bytes
-    partials = 4096 if p.fp32_dest_acc else max(2048, out)
-    return 2 * k * (h * a + w * b) + h * w * (a + partials) + k * bias < chip.l1_bytes
+def _usual_k_block(p: Problem) -> int:
+    return 1 if p.Kt % USUAL_K_BLOCK else USUAL_K_BLOCK
 
 
-def _blocked(
-    p: Problem, chip: Chip, family: int, grid: tuple[int, int], m: int, n: int, k: int, shrink_k: bool = False
-) -> Candidate:
-    """The largest output block that fits, keeping `in0_block_w` as large as may be."""
-    squarest = {h * w: (h, w) for h, w in sorted(_block_choices(m, n), key=lambda s: -max(s) / min(s))}
-    blocks = [squarest[area] for area in sorted(squarest, reverse=True)]
-    choices = ((h, w, d) for d in (divisors(k)[::-1] if shrink_k else (k,)) for h, w in blocks)
-    h, w, k = next((choice for choice in choices if _fits(p, chip, *choice)), (1, 1, k if not shrink_k else 1))
-    return Candidate(family, *grid, m, n, h, w, k, *_subblock(p, h, w))
+def _fits(p: Problem, chip: Chip, block: Size, in0_block_w: int) -> bool:
+    """Make ttnn's own guess at its buffers. It takes the output to have A's dtype, so it can be too low."""
+    tile_bytes = p.tile_bytes
+    partial_dtype = DType.FLOAT32 if p.fp32_dest_acc else DType.BFLOAT16
+    partial_tile_bytes = max(partial_dtype.tile_bytes, tile_bytes.out)
+    input_bytes = in0_block_w * (block.h * tile_bytes.a + block.w * tile_bytes.b)
+    output_bytes = block.h * block.w * (tile_bytes.a + partial_tile_bytes)
+    bias_bytes = in0_block_w * tile_bytes.bias
+    return 2 * input_bytes + output_bytes + bias_bytes < chip.l1_bytes  # The inputs are double-buffered.
 
 
-def _block_choices(m: int, n: int) -> list[tuple[int, int]]:
-    """In ttnn's order, since the later of two equally square blocks wins."""
-    heights, widths = ([size, 1, *divisors(size)[-2:0:-1]] for size in (m, n))
-    return [(h, w) for h in heights for w in widths]
+def _blocked(p: Problem, chip: Chip, family: int, grid: Grid, share: Size, k_blocks: tuple[int, ...]) -> Candidate:
+    """Take the first of the K blocks with which some output block fits, and the largest such output block."""
+    for in0_block_w, block in product(k_blocks, _blocks_by_area(share)):
+        if _fits(p, chip, block, in0_block_w):
+            return _candidate(family, grid, share, block, in0_block_w, _subblock(p, block))
+    one_tile = Size(1, 1)
+    return _candidate(family, grid, share, one_tile, min(k_blocks), one_tile)
 
 
-def _subblock(p: Problem, h: int, w: int, whole_rows: bool = False) -> tuple[int, int]:
-    fitting = ((sh, sw) for sh, sw in _SUBBLOCKS if sh * sw <= p.dest_tiles and h % sh == 0 and w % sw == 0)
-    return next((sh, sw) for sh, sw in fitting if not whole_rows or sh == 1 or sw == w)
+def _blocks_by_area(share: Size) -> list[Size]:
+    """List the squarest block of each area, largest first. Of two that are equally square, ttnn keeps the later."""
+    blocks = [Size(h, w) for h, w in product(_block_sides(share.h), _block_sides(share.w))]
+    squarest_last = sorted(blocks, key=lambda block: -max(block) / min(block))
+    by_area = {block.h * block.w: block for block in squarest_last}
+    return [by_area[area] for area in sorted(by_area, reverse=True)]
+
+
+def _block_sides(size: int) -> list[int]:
+    """List the divisors in ttnn's order: the size itself, 1, and then the others from the largest down."""
+    others = divisors(size)[1:-1]
+    return [size, 1, *reversed(others)]
+
+
+def _subblock(p: Problem, block: Size, whole_rows: bool = False) -> Size:
+    """Return ttnn's subblock. With `whole_rows`, one of several rows must be as wide as the block."""
+    for subblock in _SUBBLOCKS:
+        fits = subblock.h * subblock.w <= p.dest_tiles
+        tiles_block = block.h % subblock.h == 0 and block.w % subblock.w == 0
+        is_in_row_order = subblock.h == 1 or subblock.w == block.w
+        if fits and tiles_block and (is_in_row_order or not whole_rows):
+            return subblock
+    return Size(1, 1)
+
+
+def _widest_subblock(p: Problem, block: Size) -> Size:
+    """Return ttnn's subblock under `core_grid`, where the wider of two equally square ones wins."""
+    transposed = _subblock(p, Size(h=block.w, w=block.h))
+    return Size(h=transposed.w, w=transposed.h)

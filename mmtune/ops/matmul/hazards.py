@@ -11,11 +11,12 @@ import numpy as np
 
 from mmtune.ops.base import Rule, RuleKind
 from mmtune.ops.chip import WORMHOLE, Chip
+from mmtune.ops.dtypes import DType
 from mmtune.ops.matmul.candidate import DRAM_SHARDED, IN0, IN1, MINIMAL, REUSE, TWO_D
 from mmtune.ops.matmul.problem import Problem
-from mmtune.ops.matmul.shares import is_one_block, rows_to_share
+from mmtune.ops.matmul.shares import is_multicast, is_one_block, rows_to_share
 from mmtune.ops.table import Table, ceil_div
-from mmtune.ops.tensors import TILE, is_block_float
+from mmtune.ops.tensors import TILE
 
 WORMHOLE_MAX_DRAM_SHARDED_N = 32_768
 """In columns. Wider DRAM-sharded weights were reported to hang Wormhole (#13668)."""
@@ -41,11 +42,6 @@ def hazard(reason: str, kind: RuleKind = "hazard") -> Callable[[Test], Test]:
 def too_wide_for_dram_shards(Nt: int, chip: Chip) -> bool:
     """Tell whether weights that are Nt tiles wide must be split, or stay interleaved, on this chip."""
     return chip.arch == WORMHOLE and Nt * TILE > WORMHOLE_MAX_DRAM_SHARDED_N
-
-
-def _is_multicast(c: Table) -> Mask:
-    """Tell which candidates are of the 2D family or of either 1D family."""
-    return c.family <= IN1
 
 
 def _b_is_dram_sharded(p: Problem) -> bool:
@@ -80,7 +76,7 @@ def broadcast_one_block(p: Problem, chip: Chip, c: Table) -> Mask:
 
 @hazard("per_core_M is at most Mt, or the next tensor in DRAM is overwritten (#51550)")
 def within_m(p: Problem, chip: Chip, c: Table) -> Mask:
-    return ~_is_multicast(c) | (c.per_core_M <= rows_to_share(p, c))
+    return ~is_multicast(c) | (c.per_core_M <= rows_to_share(p, c))
 
 
 @hazard("mcast_in0 holds all of M and mcast_in1 all of N, and a batched B is never fused (#26710, #48923)")
@@ -89,7 +85,7 @@ def whole_axis(p: Problem, chip: Chip, c: Table) -> Mask:
     splits_n = (c.family == IN1) & (c.per_core_N < p.Nt)
     broken = splits_m | splits_n
     if p.batch_b > 1:
-        broken = broken | (_is_multicast(c) & (c.fuse_batch > 0))
+        broken = broken | (is_multicast(c) & (c.fuse_batch > 0))
     return ~broken
 
 
@@ -100,7 +96,7 @@ def whole_axis(p: Problem, chip: Chip, c: Table) -> Mask:
 def sharded_output_one_block(p: Problem, chip: Chip, c: Table) -> Mask:
     if not p.out.sharded:
         return True
-    writes_shards = _is_multicast(c) & (c.move_out == 0)
+    writes_shards = is_multicast(c) & (c.move_out == 0)
     return ~writes_shards | (is_one_block(c) & (c.fuse_batch > 0))
 
 
@@ -108,7 +104,7 @@ def sharded_output_one_block(p: Problem, chip: Chip, c: Table) -> Mask:
 def height_shard_blocks(p: Problem, chip: Chip, c: Table) -> Mask:
     if p.a.layout != "HEIGHT_SHARDED":
         return True
-    reads_whole_shard = _is_multicast(c) & (c.move_a == 0) & (c.in0_block_w >= p.Kt)
+    reads_whole_shard = is_multicast(c) & (c.move_a == 0) & (c.in0_block_w >= p.Kt)
     one_way = (c.out_block_h == c.per_core_M) | (c.out_block_w == c.per_core_N)
     return ~reads_whole_shard | one_way
 
@@ -172,8 +168,8 @@ def reuse_k_padding(p: Problem, chip: Chip, c: Table) -> Mask:
 
 @hazard("minimal_matmul needs a transposed copy, which would round a bfp8 or bfp4 operand again", "accuracy")
 def block_float_transpose(p: Problem, chip: Chip, c: Table) -> Mask:
-    rounds_a = p.transpose_a and is_block_float(p.a_dtype)
-    rounds_b = p.transpose_b and is_block_float(p.b_dtype)
+    rounds_a = p.transpose_a and DType(p.a_dtype).is_block_float
+    rounds_b = p.transpose_b and DType(p.b_dtype).is_block_float
     if not (rounds_a or rounds_b):
         return True
     return c.family != MINIMAL

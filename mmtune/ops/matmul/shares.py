@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mmtune.ops.matmul.candidate import REUSE
+from mmtune.ops.matmul.candidate import IN1, REUSE
 from mmtune.ops.matmul.problem import Problem
 from mmtune.ops.table import Array, Table
 
@@ -12,6 +12,12 @@ def rows_to_share(p: Problem, c: Table) -> Array | int:
     if p.batch == 1:
         return p.Mt
     return np.where(c.fuse_batch | (c.family == REUSE), p.rows, p.Mt)
+
+
+def is_multicast(c: Table) -> Array:
+    """Tell which candidates are of the 2D family or of either 1D family."""
+    multicast: Array = c.family <= IN1
+    return multicast
 
 
 def is_one_block(c: Table) -> Array:
