@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mmtune import mock
+    from mmtune.api import advise, explain, invalidate, linear, matmul, place, redistribute
     from mmtune.frontends.einsum import einsum
     from mmtune.frontends.patch import patched
     from mmtune.frontends.scaled import scaled_matmul
     from mmtune.plan.advice import Advice
-    from mmtune.runtime.api import advise, explain, invalidate, linear, matmul, place, redistribute
     from mmtune.runtime.selected import select
     from mmtune.selector.decision import Decision
 
@@ -31,7 +31,7 @@ __all__ = [
     "select",
 ]
 _NEEDING_TTNN = {
-    **dict.fromkeys(("matmul", "linear", "explain", "advise", "place", "invalidate", "redistribute"), "runtime.api"),
+    **dict.fromkeys(("matmul", "linear", "explain", "advise", "place", "invalidate", "redistribute"), "api"),
     "patched": "frontends.patch",
     "einsum": "frontends.einsum",
     "scaled_matmul": "frontends.scaled",

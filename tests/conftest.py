@@ -63,21 +63,16 @@ def ttnn(device):
     """The real ttnn, with a device open and no picks remembered."""
     import ttnn
 
-    from mmtune.measure import tune
     from mmtune.ops import resources
-    from mmtune.plan import planner as plan
-    from mmtune.runtime import local, warm
-    from mmtune.selector import settings
 
-    local.forget()
-    warm.forget()
-    plan._decide.cache_clear()
-    tune._from_artifact.cache_clear()
-    for calls in resources.everywhere("calls"):
-        calls.clear()
-    mmtune.invalidate()
-    settings._warned.clear()
+    resources.release(device)
     return ttnn
+
+
+@pytest.fixture(autouse=True)
+def fresh_warnings(monkeypatch):
+    """Each test sees the warnings that a process gives only once."""
+    monkeypatch.setattr("mmtune.selector.settings._warned", set())
 
 
 @pytest.fixture

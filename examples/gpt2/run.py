@@ -16,11 +16,11 @@ import torch
 
 import mmtune
 from mmtune import ops
-from mmtune.checks.plan_op import mesh_named
 from mmtune.errors import InputError
 from mmtune.measure import timers
 from mmtune.ops.chip import board_named, chip_of, stand_in
 from mmtune.ops.device import open_board
+from mmtune.plan.named import mesh_named
 from mmtune.selector import picker
 from mmtune.sweep.supervisor import has_card
 
@@ -42,9 +42,10 @@ def plain_matmul(a: Any, b: Any, **keywords: Any) -> Any:
 
 def default_ns(a: Any, b: Any, bias: Any = None, transpose_b: bool = False) -> float:
     """The modelled time of ttnn's own config, on one chip: replicated operands give each chip the whole problem."""
-    from mmtune.runtime.local import Options, problem_of
+    from mmtune.api import planned
 
-    problem = problem_of(a, b, bias, Options(transpose_b=transpose_b))
+    call, _ = planned(a, b, bias=bias, transpose_b=transpose_b, as_ttnn=True)
+    problem = call.usual.plan.decision.problem
     return picker.decide(ops.get("matmul"), problem, chip_of(a.device()), keep_default="baseline").predicted_ns
 
 

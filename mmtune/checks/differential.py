@@ -41,7 +41,7 @@ class Trial:
 
     def pick(self) -> gate.Errors:
         """Run the public `mmtune.matmul`."""
-        from mmtune.runtime import api
+        from mmtune import api
 
         return self._errors(api.matmul(*self._tensors[:2], **self._mmtune_keywords()))
 
@@ -51,7 +51,7 @@ class Trial:
 
     def decision(self) -> Decision:
         """Say what `pick` would run."""
-        from mmtune.runtime import api
+        from mmtune import api
 
         return api.explain(*self._tensors[:2], **self._mmtune_keywords())
 

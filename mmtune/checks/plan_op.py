@@ -1,80 +1,27 @@
 """A mesh product as an op whose candidates are its plans, so that `verify` can time the pick against the others."""
 
-import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any
+from functools import lru_cache, partial
+from typing import NamedTuple
 
-from mmtune.errors import InputError, unknown
-from mmtune.ops import Chip, Config, Op, Table, matmul
-from mmtune.ops.collective import LINKS, rings
-from mmtune.ops.tensors import DRAM, check_sizes, dtype_named
-from mmtune.plan import placement
-from mmtune.plan import planner as plan
-from mmtune.plan.placement import PARTIAL, REPLICATED, Mesh, Placement
-from mmtune.plan.planner import Operand, Plan, Request
+from mmtune.errors import InputError
+from mmtune.ops import Chip, Config, Op, Table
+from mmtune.ops.calls import DEVICE
+from mmtune.ops.dtypes import DType
+from mmtune.ops.matmul.launch import IN_DRAM
+from mmtune.ops.program import program
+from mmtune.ops.tensors import check_sizes, dtype_named
+from mmtune.ops.types import Device, Tensor, TorchTensor
+from mmtune.plan import named, planner, transfers
+from mmtune.plan.placement import COLUMNS, PARTIAL, REPLICATE, REPLICATED, ROWS, AxisPlacement, Mesh, Shard
+from mmtune.plan.product import Matrix
+from mmtune.plan.request import Operand, Request, Source
+from mmtune.plan.writer import Plan
 
-_ROLES = {None: "nothing", -1: "N", -2: "M", PARTIAL: "K"}
-_DIMS = {
-    "a": {"batch": -3, "m": -2, "k": -1},
-    "b": {"batch": -3, "k": -2, "n": -1},
-    "out": {"batch": -3, "m": -2, "n": -1},
-}
-
-
-def mesh_named(text: str) -> tuple[int, int]:
-    rows, _, columns = text.lower().partition("x")
-    if not (rows.isdecimal() and columns.isdecimal() and int(rows) * int(columns)):
-        raise InputError(f"the mesh is {text!r}; write rows by columns, like 2x4")
-    return int(rows), int(columns)
-
-
-def board_mesh(chip: Chip, shape: tuple[int, int], ring: bool) -> Mesh:
-    """A mesh with a fabric, from the board's name alone."""
-    return Mesh(
-        chip, shape, True, rings(chip.board, shape) if ring else (False, False), (LINKS.get(chip.board, 1),) * 2
-    )
-
-
-def placement_named(tensor: str, text: str, shape: tuple[int, ...], mesh: tuple[int, ...]) -> Placement | None:
-    """From `host`, or from `replicate` or a dim's letter, once or for each axis: `K`, `M,replicate`."""
-    if text.lower() == "host":
-        return None
-    names = {"replicate": None} | _DIMS[tensor]
-    words = [word.strip().lower() for word in text.split(",")]
-    if strange := [word for word in words if word not in names]:
-        raise unknown(f"placement of {tensor}", strange[0], names)
-    where = placement.parsed([names[word] for word in words], len(shape), mesh)
-    if placement.local_shape(shape, where, mesh) is None:
-        raise InputError(f"{tensor}, of shape {shape}, does not divide evenly as {text!r} asks; shard another dim")
-    return where
-
-
-def request_named(p: matmul.Problem, mesh: Mesh, a_on: str, b_on: str, out_on: str | None) -> Request:
-    """A logical problem on a mesh, with its tensors placed by name."""
-    if p.transpose_a or p.transpose_b or p.a.sharded or p.b.sharded:
-        raise InputError("a mesh plan is explained for plain interleaved operands; add --mesh 1x1 for one chip's share")
-    a, b, out = (p.batch_a, p.M, p.K), (p.batch_b, p.K, p.N), (p.batch, p.M, p.N)
-    names: tuple[str, ...] = (
-        "out_dtype",
-        "out_mem",
-        "activation",
-        "fidelity",
-        "fp32_dest_acc",
-        "packer_l1_acc",
-        "core_grid",
-    )
-    names += ("open_precision", "max_error")
-    return Request(
-        mesh,
-        Operand(a, p.a_dtype, p.a_mem, placement_named("a", a_on, a, mesh.shape)),
-        Operand(b, p.b_dtype, p.b_mem, placement_named("b", b_on, b, mesh.shape)),
-        Operand((1, p.N), str(p.bias), placement=None) if p.bias else None,
-        placement_named("out", out_on, out, mesh.shape) if out_on else None,
-        tuple((name, getattr(p, name)) for name in names),
-    )
+_ROLES: dict[AxisPlacement, str] = {REPLICATE: "nothing", COLUMNS: "N", ROWS: "M", PARTIAL: "K"}
+"""What an axis may split, in the order that numbers it."""
 
 
 @dataclass(frozen=True)
@@ -93,88 +40,113 @@ class Problem:
     def __post_init__(self) -> None:
         check_sizes(M=self.M, K=self.K, N=self.N)
         vars(self)["dtype"] = dtype_named(self.dtype)
-        if None in (operand.placement for operand in self.operands()):
+        if any(operand.placement is None for operand in self.operands()):
             raise InputError("a plan is timed on device tensors; place a and b on a dim, or replicate them")
 
     def __str__(self) -> str:
         sizes = f"[{self.M}x{self.K}] on {self.a} x [{self.K}x{self.N}] on {self.b}"
-        return f"{sizes}, {self.dtype}, {self.mesh} mesh{' with a ring' * self.ring}"
+        ring = " with a ring" if self.ring else ""
+        return f"{sizes}, {self.dtype}, {self.mesh} mesh{ring}"
 
-    def operands(self) -> list[Operand]:
-        shapes = {"a": (self.M, self.K), "b": (self.K, self.N)}
-        return [
-            Operand(shape, self.dtype, DRAM, placement_named(n, getattr(self, n), shape, mesh_named(self.mesh)))
-            for n, shape in shapes.items()
-        ]
+    def operands(self) -> tuple[Operand, Operand]:
+        mesh = named.mesh_named(self.mesh)
+        a = named.operand_named("a", self.a, (self.M, self.K), DType(self.dtype), IN_DRAM, mesh)
+        b = named.operand_named("b", self.b, (self.K, self.N), DType(self.dtype), IN_DRAM, mesh)
+        return a, b
+
+    def request(self, mesh: Mesh) -> Request:
+        return Request(mesh, *self.operands(), out_placement=REPLICATED)
+
+
+class _Key(NamedTuple):
+    """What tells one plan from another: the number of each axis's role, and whether it is fused."""
+
+    axis_0: int
+    axis_1: int
+    fused: bool
+
+    @staticmethod
+    def of_plan(plan: Plan) -> "_Key":
+        assert plan.strategy is not None
+        axis_0, axis_1 = (list(_ROLES).index(role) for role in plan.strategy.split.roles)
+        return _Key(axis_0, axis_1, plan.strategy.fused is not None)
+
+    @staticmethod
+    def of_config(config: Config) -> "_Key":
+        axis_0, axis_1 = (list(_ROLES.values()).index(name) for name in config["splits"])
+        return _Key(axis_0, axis_1, config["fused"])
 
 
 @lru_cache(maxsize=16)
-def _plans(problem: Problem, chip: Chip) -> dict[tuple[int, ...], Plan]:
-    a, b = problem.operands()
-    found = plan.plans(Request(board_mesh(chip, mesh_named(problem.mesh), problem.ring), a, b, out=REPLICATED))
-    return {_key(each): each for each in found}
-
-
-def _key(chosen: Plan) -> tuple[int, ...]:
-    return (*(list(_ROLES).index(role) for role in chosen.roles), bool(chosen.fused))
+def _plans(problem: Problem, chip: Chip) -> dict[_Key, Plan]:
+    mesh = named.board_mesh(chip, named.mesh_named(problem.mesh), problem.ring)
+    return {_Key.of_plan(plan): plan for plan in planner.plans(problem.request(mesh))}
 
 
 class MeshPlan(Op[Problem]):
     name = "mesh_plan"
     problem_type = Problem
-    params = ("axis_0", "axis_1", "fused", "plan_ns")
+    params = (*_Key._fields, "plan_ns")
     is_learned = False
 
     def candidates(self, problem: Problem, chip: Chip) -> Table:
         """List the plans that are within the error budget."""
-        allowed = {key: each for key, each in _plans(problem, chip).items() if not each.over_budget}
-        rows = [(*key, round(each.decision.predicted_ns)) for key, each in allowed.items()]
+        plans = _plans(problem, chip).items()
+        rows = [(*key, round(plan.decision.predicted_ns)) for key, plan in plans if not plan.over_budget]
         return Table.of_rows(self.params, rows)
 
     def encode(self, problem: Problem, chip: Chip, config: Config) -> Sequence[int]:
-        if (key := self._config_key(config)) not in _plans(problem, chip):
+        key = _Key.of_config(config)
+        if key not in _plans(problem, chip):
             raise InputError(f"{problem} has no plan {config}")
         return (*key, round(_plans(problem, chip)[key].decision.predicted_ns))
 
-    def _config_key(self, config: Config) -> tuple[int, ...]:
-        return (*(list(_ROLES.values()).index(name) for name in config["splits"]), config["fused"])
-
     def decode(self, row: Mapping[str, int]) -> Config:
-        return {"splits": [list(_ROLES.values())[row[axis]] for axis in self.params[:2]], "fused": bool(row["fused"])}
+        names = list(_ROLES.values())
+        return {"splits": [names[row["axis_0"]], names[row["axis_1"]]], "fused": bool(row["fused"])}
 
     def estimate(self, x: Table, k: Table) -> Table:
-        return Table(time_ns=x.plan_ns * 1.0)
+        return Table(time_ns=x.plan_ns.astype(float))
 
     def mesh(self, problem: Problem, board: str) -> tuple[tuple[int, int], str | None]:
-        return mesh_named(problem.mesh), "ring" if problem.ring else "line"
+        return named.mesh_named(problem.mesh), "ring" if problem.ring else "line"
 
-    def operands(self, problem: Problem, device: Any, seed: int | None) -> Sequence[Any]:
+    def operands(self, problem: Problem, device: Device, seed: int | None) -> Sequence[Tensor]:
         import torch
-
-        from mmtune.runtime.weights import Form, upload
 
         generator = torch.Generator().manual_seed(seed or 0)
-        forms = [Form(o.shape, False, o.dtype, o.placement or REPLICATED, DRAM) for o in problem.operands()]
-        return [upload(torch.randn(form.shape, generator=generator), form, device) for form in forms]
+        tensors = []
+        for operand in problem.operands():
+            on_host = Matrix("a", Operand(operand.shape, DType.FLOAT32, Source.TORCH), operand.shape, operand.dtype)
+            form = transfers.Form(operand.shape, False, operand.dtype, operand.placement or REPLICATED, IN_DRAM)
+            upload = transfers.upload_of(on_host, form, named.mesh_named(problem.mesh))
+            run = program(upload.lines, [upload.host, DEVICE], upload.placed)
+            tensors.append(run(torch.randn(operand.shape, generator=generator), device))
+        return tensors
 
-    def launcher(self, problem: Problem, config: Config, device: Any) -> Callable[..., Any]:
-        from mmtune.runtime.api import call_for
+    def launcher(self, problem: Problem, config: Config, device: Device) -> Callable[..., Tensor]:
+        from mmtune.runtime.call import Runnable
+        from mmtune.runtime.mesh import mesh_of
 
-        def run(a: Any, b: Any) -> Any:
-            if not calls:
-                calls.append(copy.copy(call_for(a, b, out_placement="replicate")[0]))
-                calls[0].use(next(p for p in plan.plans(calls[0].request) if _key(p) == self._config_key(config)))
-            return calls[0].run(a, b, None, device)
+        request = problem.request(mesh_of(device))
+        plans = {_Key.of_plan(plan): plan for plan in planner.plans(request)}
+        return partial(Runnable(request, plans[_Key.of_config(config)]).run, bias=None, device=device, keep=False)
 
-        calls: list[Any] = []
-        return run
-
-    def reference(self, problem: Problem, *operands: Any) -> Any:
+    def reference(self, problem: Problem, *operands: TorchTensor) -> TorchTensor:
         import torch
 
-        mesh = mesh_named(problem.mesh)
-        a, b = (
-            placement.joined(chips.__getitem__, o.placement or REPLICATED, mesh)
-            for o, chips in zip(problem.operands(), operands, strict=True)
-        )
+        mesh = named.mesh_named(problem.mesh)
+        a, b = (_whole(chips, each, mesh) for each, chips in zip(problem.operands(), operands, strict=True))
         return torch.stack([a @ b] * math.prod(mesh))
+
+
+def _whole(chips: TorchTensor, operand: Operand, mesh: tuple[int, int]) -> TorchTensor:
+    """Join what the chips hold, stacked in the first dim, into the logical tensor."""
+    import torch
+
+    def joined(parts: Sequence[TorchTensor], along: AxisPlacement) -> TorchTensor:
+        return torch.cat(list(parts), along.dim) if isinstance(along, Shard) else parts[0]
+
+    down, across = operand.placement or REPLICATED
+    _, columns = mesh
+    return joined([joined(row, across) for row in chips.split(columns)], down)

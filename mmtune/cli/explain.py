@@ -8,15 +8,14 @@ import numpy as np
 import typer
 
 from mmtune import ops
-from mmtune.checks import plan_op
 from mmtune.cli.common import BOARD_NAMES, ArtifactFile, AsJson, microseconds, print_json, print_table
 from mmtune.errors import InputError, unknown
 from mmtune.ops import Chip, Config, Op
 from mmtune.ops.chip import CPU, MESH_SHAPES, board_named
 from mmtune.ops.device import check_mesh
 from mmtune.ops.tensors import memory_named
-from mmtune.plan import advice
-from mmtune.plan import planner as plan
+from mmtune.plan import advice, planner
+from mmtune.plan import named as by_name
 from mmtune.selector import picker, settings
 from mmtune.selector.decision import Decision
 
@@ -83,13 +82,13 @@ def explain(
     settings.prefer(artifact)
     problem = tuned.concrete(_problem(tuned, numbers, fields | dict(map(_setting, more or ()))), chip)
     _check_fits_grid(problem, chip)
-    shape = plan_op.mesh_named(mesh) if mesh else MESH_SHAPES.get(chip.board, (1, 1))
+    shape = by_name.mesh_named(mesh) if mesh else MESH_SHAPES.get(chip.board, (1, 1))
     check_mesh(chip.board, shape)
     if op == "matmul" and shape != (1, 1):
-        request = plan_op.request_named(problem, plan_op.board_mesh(chip, shape, ring), a_on, b_on, out_on)
+        request = by_name.request_named(problem, by_name.board_mesh(chip, shape, ring), a_on, b_on, out_on)
         if ring and not any(request.mesh.rings):
             raise InputError("only a 1x8 t3k and an 8x4 galaxy close into a ring; drop --ring")
-        decision, tips = plan.plans(request)[0].decision, advice.for_mesh(request)
+        decision, tips = planner.best(request).decision, advice.for_mesh(request)
     elif (a_on, b_on, out_on, ring) != ("replicate", "host", None, False):
         raise InputError("--a-on, --b-on, --out-on and --ring are for matmul on a mesh; drop them, or use --board t3k")
     else:

@@ -6,9 +6,11 @@ from typing import Any
 
 import ttnn
 
+from mmtune import api
 from mmtune.errors import ShapeError
-from mmtune.ops.tensors import is_block_float
-from mmtune.runtime import api, local, mesh, operands
+from mmtune.plan.placement import is_sharded
+from mmtune.runtime import mesh, operands
+from mmtune.runtime import tensors as on_device
 
 _TERM = r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*"
 _KEYWORDS = {
@@ -39,13 +41,13 @@ def einsum(equation: str, *tensors: Any, **keywords: Any) -> Any:
             raise TypeError(f"an operand must be a ttnn.Tensor or a torch.Tensor, not {type(tensor).__name__}")
         if isinstance(tensor, ttnn.Tensor) and (
             (tensor.is_allocated() and tensor.device() is None)
-            or any(operands.describe(tensor, operands.device_of((tensor,), None)).placement or ())
+            or is_sharded(operands.describe(tensor, mesh.shape_of(operands.device_of([tensor], None))).placement)
         ):
             raise NotImplementedError(
                 "einsum on a ttnn tensor that is on the host or sharded over a mesh is not supported"
             )
     inputs, output = _parsed(equation, [len(tensor.shape) for tensor in tensors])
-    tensors = tuple(mesh.trimmed(tensor) if _is_tiled(tensor) else tensor for tensor in tensors)
+    tensors = tuple(on_device.trimmed(tensor) if _is_tiled(tensor) else tensor for tensor in tensors)
     sizes: dict[Any, int] = {}
     for labels, tensor in zip(inputs, tensors, strict=True):
         for label, size in zip(labels, tensor.shape, strict=True):
@@ -66,12 +68,12 @@ def einsum(equation: str, *tensors: Any, **keywords: Any) -> Any:
     batch = [x for x in output if x in left and x in right]
     rows, columns = ([x for x in output if x in own and x not in batch] for own in (left, right))
     inner = [x for x in left if x in right and x not in batch]
-    turn_a, turn_b = (
+    transpose_a, transpose_b = (
         left == batch + inner + rows != batch + rows + inner,
         right == batch + columns + inner != batch + inner + columns,
     )
-    a = _arranged(tensors[0], inputs[0], [batch, *[rows, inner][:: -1 if turn_a else 1]], sizes)
-    b = _arranged(tensors[1], inputs[1], [batch, *[inner, columns][:: -1 if turn_b else 1]], sizes)
+    a = _arranged(tensors[0], inputs[0], [batch, *[rows, inner][:: -1 if transpose_a else 1]], sizes)
+    b = _arranged(tensors[1], inputs[1], [batch, *[inner, columns][:: -1 if transpose_b else 1]], sizes)
     if (device := operands.device_of((a, b), keywords.get("device"))).get_num_devices() > 1 and not all(
         map(operands.is_torch, (a, b))
     ):
@@ -83,12 +85,12 @@ def einsum(equation: str, *tensors: Any, **keywords: Any) -> Any:
         # A result that is still to be rearranged is rounded to its block format only after that.
         keeps_rows = labels == output and len(columns) == 1
         keywords["dtype"] = dtype if keeps_rows else ttnn.bfloat16
-    out = api.matmul(a, b, transpose_a=turn_a, transpose_b=turn_b, **keywords | {"device": device})
+    out = api.matmul(a, b, transpose_a=transpose_a, transpose_b=transpose_b, **keywords | {"device": device})
     out = _arranged(_reshaped(out, [sizes[x] for x in labels]), labels, [[label] for label in output], sizes)
     out = _as_dtype(out, dtype)
     if memory_config is None or operands.is_torch(out) or not out.logical_volume():
         return out
-    return ttnn.to_memory_config(out, local.concrete(memory_config, out))
+    return on_device.in_memory(out, memory_config)
 
 
 def _is_tiled(tensor: Any) -> bool:
@@ -96,7 +98,7 @@ def _is_tiled(tensor: Any) -> bool:
 
 
 def _is_block_float(dtype: Any) -> bool:
-    return isinstance(dtype, ttnn.DataType) and is_block_float(dtype.name)
+    return isinstance(dtype, ttnn.DataType) and dtype in (ttnn.bfloat8_b, ttnn.bfloat4_b)
 
 
 def _as_dtype(tensor: Any, dtype: Any) -> Any:
@@ -110,7 +112,7 @@ def _apart(out: Any, given: Any) -> Any:
     """A ttnn view shares its buffer, so deallocating the result would free the input."""
     if operands.is_torch(out) or not out.logical_volume() or out.buffer_address() != given.buffer_address():
         return out
-    return ttnn.clone(mesh.in_dram(out))
+    return ttnn.clone(on_device.in_dram(out))
 
 
 def _parsed(equation: str, ranks: list[int]) -> tuple[list[Labels], Labels]:
@@ -142,7 +144,7 @@ def _parsed(equation: str, ranks: list[int]) -> tuple[list[Labels], Labels]:
 
 
 def _reshaped(tensor: Any, shape: list[int]) -> Any:
-    return tensor.reshape(shape) if operands.is_torch(tensor) else mesh.reshaped(tensor, tuple(shape))
+    return tensor.reshape(shape) if operands.is_torch(tensor) else on_device.reshaped(tensor, tuple(shape))
 
 
 def _arranged(tensor: Any, labels: Labels, groups: list[Labels], sizes: dict[Any, int]) -> Any:
@@ -157,7 +159,7 @@ def _arranged(tensor: Any, labels: Labels, groups: list[Labels], sizes: dict[Any
         in_order = [label for label, size in zip(labels, shape, strict=True) if size != 1]
         keeps_order = in_order == [label for label in wanted if label in in_order]
         if not keeps_order or list(shape[-1:]) != final_shape[-1:]:
-            tensor = mesh.widened(tensor)
+            tensor = on_device.widened(tensor)
     for dim in (dim for dim, label in enumerate(labels) if label not in wanted and shape[dim] != 1):
         tensor = tensor.sum(dim, keepdim=True) if is_torch else ttnn.sum(tensor, dim, keepdim=True)
     real = [label for label, size in zip(labels, tensor.shape, strict=True) if size != 1]

@@ -4,9 +4,10 @@ from typing import Any
 
 import ttnn
 
+from mmtune import api
 from mmtune.errors import InputError
 from mmtune.ops.tensors import dtype_named
-from mmtune.runtime import api, operands
+from mmtune.runtime import operands
 
 
 def scaled_matmul(
@@ -17,16 +18,17 @@ def scaled_matmul(
     Each scale is one number. Both results are ttnn tensors, whole on every chip; the maximum is a bf16 scalar.
     """
     name = dtype_named(getattr(dtype, "name", str(dtype)))
-    if not name.endswith("_B"):
+    if not name.is_block_float:
         raise InputError(f"scaled_matmul quantises to bfp8 or bfp4, not {name}; use mmtune.matmul for other dtypes")
     if unsupported := sorted(keywords.keys() & {"bias", "activation", "out", "out_placement"}):
         raise InputError(f"scaled_matmul takes no {unsupported[0]}=; use mmtune.matmul for that")
-    call, device = api.call_for(x, w, dtype=ttnn.bfloat16, out_placement="replicate", **keywords)
+    call, device = api.planned(x, w, dtype=ttnn.bfloat16, stays_on_device=True, out_placement="replicate", **keywords)
     # Scalars commute with the product, so the operands are never rounded a second time.
     y = call.run(x, w, None, device)
+    topology = y.tensor_topology()
     y = ttnn.multiply(ttnn.multiply(y, _scalar("x_scale", x_scale)), _scalar("w_scale", w_scale))
     out = ttnn.typecast(ttnn.multiply(y, _scalar("y_scale", y_scale)), getattr(ttnn.DataType, name))
-    out.update_tensor_topology(call.label)
+    out.update_tensor_topology(topology)
     return (out, ttnn.max(ttnn.abs(y))) if return_amax else out
 
 

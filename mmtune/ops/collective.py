@@ -1,24 +1,30 @@
 """all_gather, reduce_scatter and all_reduce along one axis of a mesh."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from mmtune.errors import InputError, unknown
-from mmtune.ops import resources
 from mmtune.ops.base import Config, Constant, Op, Rule
-from mmtune.ops.chip import BLACKHOLE, DRAM_PEAK_GBPS, MESH_SHAPES, WORMHOLE, Chip
+from mmtune.ops.calls import DEVICE, OUT, Call, Expression, Item, Kept, Line, Name, Variable, call
+from mmtune.ops.chip import BLACKHOLE, DRAM_PEAK_GBPS, MESH_SHAPES, WORMHOLE, Chip, chip_of
+from mmtune.ops.program import program
 from mmtune.ops.table import Table, ceil_div
-from mmtune.ops.tensors import TILE, TILE_BYTES, check_sizes, dtype_named, make_mesh_tensor
+from mmtune.ops.tensors import DRAM, TILE, TILE_BYTES, check_sizes, dtype_named, make_mesh_tensor, memory_named
+from mmtune.ops.types import Device, Tensor
 
 KINDS = ("all_gather", "reduce_scatter", "all_reduce")
 LINKS = {"galaxy": 4, "p150_x2": 4, "p150_x4": 4, "p150_x8": 2, "p300": 2, "p300_x2": 2, "blackhole_galaxy": 2}
 """Usable ethernet links between neighbours, where a board has more than one. An open mesh is asked instead."""
 _RING_BOARDS = ("n300_2x2", "t3k", "p150_x4", "p150_x8", "p300_x2")
 """The boards on which a line through all the chips ends next to where it began."""
+SEMAPHORE_BYTES = 4096
+"""The L1 that a matmul leaves alone on a mesh, since a collective before it allocates its semaphores there."""
+WIDTH_DIM = 3
+"""The last dim of the rank-4 tensors that collectives are swept on."""
 LINK_PEAK_GBPS = {WORMHOLE: 12.5, BLACKHOLE: 50.0}
 ALL_REDUCE_HANGS_AT = 32
 """The number of chips along an axis from which `ttnn.all_reduce` is not used (#43749)."""
@@ -48,39 +54,61 @@ class Problem:
         return f"{self.kind} of {self.full_bytes:,} bytes on a {'ring' if self.ring else 'line'} of {self.devices}"
 
 
-def fp32_compute_config(arch: str) -> Any:
-    """Return the compute config for a sum in fp32. Wormhole gets HiFi3, since HiFi4 has a bug there (#38306)."""
-    import ttnn
-
-    fidelity = ttnn.MathFidelity.HiFi3 if arch == WORMHOLE else ttnn.MathFidelity.HiFi4
-    return ttnn.WormholeComputeKernelConfig(math_fidelity=fidelity, math_approx_mode=False, fp32_dest_acc_en=True)
+def fp32_compute_config(arch: str) -> Call:
+    """Describe the compute config for a sum in fp32. Wormhole gets HiFi3, since HiFi4 has a bug there (#38306)."""
+    fidelity = Name("MathFidelity.HiFi3" if arch == WORMHOLE else "MathFidelity.HiFi4")
+    return call("WormholeComputeKernelConfig", math_fidelity=fidelity, math_approx_mode=False, fp32_dest_acc_en=True)
 
 
-def bound(kind: str, dim: int, axis: int, config: Config, compute_kernel_config: Any = None) -> Callable[[Any], Any]:
-    """Return the collective as a function of a tensor. The result is interleaved in DRAM.
+def semaphores(chip: Chip, use: Hashable, count: int) -> tuple[Line, dict[str, Expression]]:
+    """Return a line that gets `count` global semaphores and a barrier, and the keywords that pass them to an op.
 
-    Of the three kinds, only reduce_scatter takes a compute config.
+    Two sets take turns, since chips may be one call apart. Without the barrier, a fast chip overwrites a slow one's
+    input.
     """
-    import ttnn
+    cores = call("num_cores_to_corerangeset", chip.cores, call("CoreCoord", chip.grid_x, chip.grid_y), True)
+    one_set = [call("create_global_semaphore", DEVICE, cores, 0)] * (count + 1)
+    variable = Variable("semaphores")
+    keywords: dict[str, Expression] = {
+        "multi_device_global_semaphore": [Item(variable, index) for index in range(count)],
+        "barrier_semaphore": Item(variable, count),
+    }
+    return Line(variable, Kept(("semaphores", use), one_set, copies=2)), keywords
 
-    keywords = {"cluster_axis": axis, "memory_config": ttnn.DRAM_MEMORY_CONFIG}
-    if compute_kernel_config is not None:
-        keywords["compute_kernel_config"] = compute_kernel_config
-    keywords |= {} if kind == "all_reduce" else {"dim": dim}
-    if tuned := config.get("family") != "default":
-        keywords |= {
-            "num_links": config["links"],
-            "topology": ttnn.Topology.Ring if config["ring"] else ttnn.Topology.Linear,
-        }
-        keywords |= {} if kind == "all_reduce" else {"num_workers_per_link": config["workers"]}
 
-    def tuned_gather(tensor: Any) -> Any:
-        """ttnn.all_gather ignores the settings."""
-        signals, barrier = resources.semaphores(tensor.device(), (kind, axis), 2)
-        sync = {"multi_device_global_semaphore": signals, "barrier_semaphore": barrier}
-        return ttnn.experimental.all_gather_async(tensor, persistent_output_buffer=None, **sync, **keywords)
+def lines(
+    kind: str, chip: Chip, config: Config, dim: int, axis: int, fp32_acc: bool = False
+) -> tuple[list[Line], Call]:
+    """Return any lines that must come first, and the collective as a call that lacks its first argument.
 
-    return tuned_gather if tuned and kind == "all_gather" else lambda tensor: getattr(ttnn, kind)(tensor, **keywords)
+    The result is interleaved in DRAM. Of the three kinds, only reduce_scatter takes a compute config.
+    """
+    keywords: dict[str, Expression] = {"cluster_axis": axis, "memory_config": memory_named(DRAM)}
+    if fp32_acc and kind == "reduce_scatter":
+        keywords["compute_kernel_config"] = fp32_compute_config(chip.arch)
+    if kind != "all_reduce":
+        keywords["dim"] = dim
+    if config.get("family") == "default":
+        return [], call(kind, **keywords)
+
+    keywords["num_links"] = config["links"]
+    keywords["topology"] = Name("Topology.Ring" if config["ring"] else "Topology.Linear")
+    if kind != "all_reduce":
+        keywords["num_workers_per_link"] = config["workers"]
+    if kind != "all_gather":
+        return [], call(kind, **keywords)
+    # ttnn.all_gather ignores these settings.
+    line, synchronisation = semaphores(chip, (kind, axis), count=2)
+    return [line], call("experimental.all_gather_async", persistent_output_buffer=None, **synchronisation, **keywords)
+
+
+def launcher(kind: str, config: Config, device: Device) -> Callable[[Tensor], Tensor]:
+    """Return the collective along the width, on a mesh of one row or one column, as a function of a tensor."""
+    axis = 1 if device.shape[1] > 1 else 0
+    tensor = Variable("tensor")
+    before, op = lines(kind, chip_of(device), config, WIDTH_DIM, axis)
+    run = program([*before, Line(OUT, Call(op.path, (tensor, *op.args), op.keywords))], [tensor, DEVICE])
+    return lambda given: run(given, device)
 
 
 def rings(board: str, mesh: tuple[int, ...]) -> tuple[bool, ...]:
@@ -187,7 +215,7 @@ class Collective(Op[Problem]):
     def mesh(self, problem: Problem, board: str) -> tuple[tuple[int, int], str | None]:
         return line_of(board, problem.devices), "ring" if problem.ring else "line"
 
-    def operands(self, problem: Problem, device: Any, seed: int | None) -> Sequence[Any]:
+    def operands(self, problem: Problem, device: Device, seed: int | None) -> Sequence[Any]:
         """About `full_bytes`, in whole tiles on every chip, and split along the width."""
         share = ceil_div(problem.full_bytes, TILE_BYTES[problem.dtype] * problem.devices)
         width = min(share, 16)
@@ -199,9 +227,8 @@ class Collective(Op[Problem]):
         )
         return [make_mesh_tensor(local, problem.dtype, device, seed)]
 
-    def launcher(self, problem: Problem, config: Config, device: Any) -> Callable[..., Any]:
-        axis = int(device.shape[1] > 1)
-        return bound(problem.kind, 3, axis, config)
+    def launcher(self, problem: Problem, config: Config, device: Device) -> Callable[..., Any]:
+        return launcher(problem.kind, config, device)
 
     def reference(self, problem: Problem, *operands: Any) -> Any:
         import torch

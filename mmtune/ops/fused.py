@@ -7,13 +7,17 @@ from typing import Any
 import numpy as np
 
 from mmtune.errors import InputError, unknown
-from mmtune.ops import collective, matmul, resources
+from mmtune.ops import collective, matmul
 from mmtune.ops.base import Config, Op, Rule
+from mmtune.ops.calls import DEVICE, OUT, Item, Kept, Line, Name, Variable, call
 from mmtune.ops.chip import Chip, chip_of
+from mmtune.ops.dtypes import DType
 from mmtune.ops.matmul import launch
 from mmtune.ops.matmul.candidate import TWO_D, Candidate
+from mmtune.ops.program import program
 from mmtune.ops.table import Array, Table
-from mmtune.ops.tensors import TILE, check_sizes, make_mesh_tensor, make_tensor, memory_named
+from mmtune.ops.tensors import TILE, check_sizes, make_mesh_tensor
+from mmtune.ops.types import Device, Tensor
 
 KINDS = ("all_gather_matmul", "matmul_reduce_scatter")
 COLLECTIVE_ROWS = 2
@@ -61,7 +65,47 @@ def _local(problem: Problem, chip: Chip) -> matmul.Problem:
 
 
 def _with_semaphores(chip: Chip) -> Chip:
-    return replace(chip, l1_bytes=chip.l1_bytes - 4096)
+    return replace(chip, l1_bytes=chip.l1_bytes - collective.SEMAPHORE_BYTES)
+
+
+def lines(p: Problem, chip: Chip, config: Config, a: Variable, b: Variable) -> list[Line]:
+    """Write the lines that leave the result of rank-4 operands in `out`."""
+    keywords = launch.keywords(_local(p, chip), chip, config)
+    keywords["memory_config_mm"] = keywords.pop("memory_config")
+    keywords |= {"dim": collective.WIDTH_DIM, "num_links": 1, "topology": Name("Topology.Ring")}
+    offset = call("CoreCoord", 0, chip.grid_y - COLLECTIVE_ROWS)
+    semaphores, synchronisation = collective.semaphores(chip, p.kind, count=2 if p.gathers else 3)
+    keywords |= synchronisation
+    if p.gathers:
+        keywords |= {"persistent_output_buffer": None, "all_gather_core_grid_offset": offset}
+        results = call("experimental.all_gather_matmul_async", a, b, memory_config_ag=launch.IN_DRAM, **keywords)
+        return [semaphores, Line(OUT, Item(results, 1))]
+
+    partial_sums = _persistent_buffer(p, "partial_sums", width=p.N)
+    scattered = _persistent_buffer(p, "scattered", width=p.N // p.devices)
+    keywords |= {"persistent_intermediate_buffer": partial_sums.target, "persistent_output_buffer": scattered.target}
+    keywords |= {"reduce_scatter_core_grid_offset": offset, "memory_config_rs": launch.IN_DRAM}
+    results = call("experimental.matmul_reduce_scatter_async", a, b, **keywords)
+    # The next call reuses the persistent output, so the caller gets a copy.
+    return [semaphores, partial_sums, scattered, Line(OUT, call("clone", Item(results, 1)))]
+
+
+def _persistent_buffer(p: Problem, name: str, width: int) -> Line:
+    shape = call("Shape", [1, 1, p.M, width])
+    dtype = launch.dtype_name(DType(p.out_dtype))
+    allocation = call("allocate_tensor_on_device", shape, dtype, Name("TILE_LAYOUT"), DEVICE, launch.IN_DRAM)
+    return Line(Variable(name), Kept((name, p.M, width, p.out_dtype), allocation))
+
+
+def _unfused(p: Problem, device: Device) -> Callable[[Tensor, Tensor], Tensor]:
+    """Return the two ops one after the other, which is the gate's baseline."""
+    default = {"family": "default"}
+    multiply = launch.launcher(p.local(""), chip_of(device), default)
+    if p.gathers:
+        gather = collective.launcher("all_gather", default, device)
+        return lambda a, b: multiply(gather(a), b)
+    scatter = collective.launcher("reduce_scatter", default, device)
+    return lambda a, b: scatter(multiply(a, b))
 
 
 class Fused(Op[Problem]):
@@ -117,52 +161,18 @@ class Fused(Op[Problem]):
     def mesh(self, problem: Problem, board: str) -> tuple[tuple[int, int], str | None]:
         return collective.line_of(board, problem.devices), "ring"
 
-    def operands(self, problem: Problem, device: Any, seed: int | None) -> Sequence[Any]:
+    def operands(self, problem: Problem, device: Device, seed: int | None) -> Sequence[Any]:
         p = problem
         a = make_mesh_tensor((1, 1, p.M, p.K // p.devices if p.gathers else p.K), p.a_dtype, device, seed)
         return [a, make_mesh_tensor((1, 1, p.K, p.N), p.b_dtype, device, seed and seed + 1)]
 
-    def launcher(self, problem: Problem, config: Config, device: Any) -> Callable[..., Any]:
-        import ttnn
-
-        chip, dram, p = chip_of(device), ttnn.DRAM_MEMORY_CONFIG, problem
-        if config["family"] == "unfused":  # the gate's baseline
-            plain, default = launch.launcher(p.local(""), chip, {"family": "default"}), {"family": "default"}
-            kind, axis = "all_gather" if p.gathers else "reduce_scatter", int(device.shape[1] > 1)
-            move = collective.bound(kind, 3, axis, default)
-            if p.gathers:
-                return lambda a, b: plain(move(a), b)
-            return lambda a, b: move(plain(a, b))
-        keywords = launch.keywords(_local(p, chip), chip, config)
-        keywords["memory_config_mm"] = keywords.pop("memory_config")
-        keywords |= {"dim": 3, "num_links": 1, "topology": ttnn.Topology.Ring}
-        offset = ttnn.CoreCoord(0, chip.grid_y - COLLECTIVE_ROWS)
-
-        def synchronised(
-            count: int,
-        ) -> dict[str, Any]:  # without the barrier, a fast chip overwrites a slow one's input
-            signals, barrier = resources.semaphores(device, p.kind, count)
-            return keywords | {"multi_device_global_semaphore": signals, "barrier_semaphore": barrier}
-
-        def gather_matmul(a: Any, b: Any) -> Any:
-            more = {"persistent_output_buffer": None, "all_gather_core_grid_offset": offset, "memory_config_ag": dram}
-            return ttnn.experimental.all_gather_matmul_async(a, b, **more, **synchronised(2))[1]
-
-        def buffer(width: int) -> Any:
-            shape = (1, 1, p.M, width)
-            return resources.kept(
-                device,
-                (shape, p.out_dtype, width == p.N),
-                lambda: make_tensor(shape, p.out_dtype, memory_named("dram"), device, None),
-            )
-
-        def matmul_scatter(a: Any, b: Any) -> Any:
-            more = {"persistent_intermediate_buffer": buffer(p.N), "persistent_output_buffer": buffer(p.N // p.devices)}
-            more |= {"reduce_scatter_core_grid_offset": offset, "memory_config_rs": dram}
-            # The next call reuses the persistent output, so the caller gets a copy.
-            return ttnn.clone(ttnn.experimental.matmul_reduce_scatter_async(a, b, **more, **synchronised(3))[1])
-
-        return gather_matmul if p.gathers else matmul_scatter
+    def launcher(self, problem: Problem, config: Config, device: Device) -> Callable[..., Tensor]:
+        if config["family"] == "unfused":
+            return _unfused(problem, device)
+        a = Variable("a")
+        b = Variable("b")
+        run = program(lines(problem, chip_of(device), config, a, b), [a, b, DEVICE])
+        return lambda *operands: run(*operands, device)
 
     def baseline(self, problem: Problem, chip: Chip) -> tuple[Problem, Config] | None:
         return problem, {"family": "unfused"}

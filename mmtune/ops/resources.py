@@ -1,65 +1,68 @@
-"""What is kept for an open device, such as semaphores and cached weights, and is freed when it closes."""
+"""What is kept for an open device, such as its calls, weights and semaphores. It is freed when the device closes."""
 
-from collections.abc import Callable
+import atexit
+import threading
+from collections.abc import Callable, Hashable, Iterable
 from functools import cache, wraps
-from itertools import cycle
 from typing import Any, TypeVar
 
+from mmtune.ops.types import Device
+
 T = TypeVar("T")
-_kept: dict[int, dict[Any, Any]] = {}
+by_device: dict[int, dict[Hashable, Any]] = {}
+"""For each device's id, which is new at each opening, the things that are kept for it."""
+_lock = threading.RLock()
 
 
-def kept(device: Any, name: Any, make: Callable[[], T]) -> T:
-    """Made once for each opening of the device."""
-    _watch_closing()
-    things = _kept.setdefault(device.id(), {})
-    if name not in things:
-        things[name] = make()
-    thing: T = things[name]
-    return thing
+def kept(device: Device, name: Hashable, make: Callable[[], T]) -> T:
+    """Return the thing of this name, which is made once for each opening of the device."""
+    with _lock:
+        _watch_closing()
+        things = by_device.setdefault(device.id(), {})
+        if name not in things:
+            things[name] = make()
+        thing: T = things[name]
+        return thing
 
 
-def everywhere(name: Any) -> list[Any]:
-    return [things[name] for things in list(_kept.values()) if name in things]
+def everywhere(name: Hashable) -> list[Any]:
+    """List the things of this name, over all devices."""
+    return [things[name] for things in list(by_device.values()) if name in things]
 
 
-def release(device: Any) -> None:
+def release(device: Device) -> None:
+    """Forget everything about a device and its submeshes."""
     for each in (*device.get_submeshes(), device):
-        _kept.pop(each.id(), None)
+        by_device.pop(each.id(), None)
 
 
 @cache
 def _watch_closing() -> None:
-    """A device takes no weak reference and has no callback, so the calls that close one are wrapped."""
-    import atexit
+    """Wrap the functions that close a device, since it takes no weak reference and has no callback.
 
+    Every Python function of ttnn's that closes one, such as `manage_device`, ends in one of the first two.
+    """
     import ttnn
 
-    def wrap(name: str) -> None:
-        real = getattr(ttnn, name)
-
-        @wraps(real)
-        def close(*args: Any, **keywords: Any) -> Any:
-            release(*args, *keywords.values())
-            return real(*args, **keywords)
-
-        setattr(ttnn, name, close)
-
-    wrap("close_device")
-    wrap("close_mesh_device")
-    atexit.register(_kept.clear)  # while ttnn is still there to take them back
+    _release_before(ttnn._ttnn.device, "close_device")
+    _release_before(ttnn._ttnn.multi_device, "close_mesh_device")
+    for module in (ttnn, ttnn.device):
+        _release_before(module, "CloseDevice")
+        _release_before(module, "CloseDevices")
+    atexit.register(by_device.clear)  # ttnn is still there then, to take the tensors back.
 
 
-def semaphores(device: Any, use: Any, count: int) -> tuple[list[Any], Any]:
-    """`count` global semaphores and a barrier. Two sets alternate, since chips may be one call apart."""
-    import ttnn
+def _release_before(module: object, name: str) -> None:
+    close = getattr(module, name, None)
+    if close is None:
+        return
 
-    def make() -> Any:
-        grid = device.compute_with_storage_grid_size()
-        cores = ttnn.num_cores_to_corerangeset(grid.x * grid.y, grid, True)
-        sets = [[ttnn.create_global_semaphore(device, cores, 0) for _ in range(count + 1)] for _ in range(2)]
-        ttnn.synchronize_device(device)  # every chip has them before any chip signals
-        return cycle(sets)
+    @wraps(close)
+    def release_and_close(*args: Any, **keywords: Any) -> Any:
+        for argument in (*args, *keywords.values()):
+            devices: Iterable[Device] = argument.values() if isinstance(argument, dict) else [argument]
+            for device in devices:
+                release(device)
+        return close(*args, **keywords)
 
-    *signals, barrier = next(kept(device, ("semaphores", use), make))
-    return signals, barrier
+    setattr(module, name, release_and_close)

@@ -1,23 +1,27 @@
 """What the caller could change to make a product faster. Every figure comes from the cost model."""
 
+import itertools
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
-from itertools import product
 from typing import Any
 
 from mmtune import ops
 from mmtune.errors import InputError, NoConfigError
-from mmtune.ops import Chip
+from mmtune.ops import Chip, calls
 from mmtune.ops.matmul import Problem, accuracy, launch
 from mmtune.ops.matmul.hazards import too_wide_for_dram_shards
 from mmtune.ops.matmul.l1 import operand_bytes
 from mmtune.ops.matmul.problem import FIDELITIES
 from mmtune.ops.table import divisors
 from mmtune.ops.tensors import DRAM, TILE, memory_named
-from mmtune.plan import placement
-from mmtune.plan import planner as plan
-from mmtune.plan.planner import Request, copy_ns
+from mmtune.plan import placement as placing
+from mmtune.plan import planner, tensor_plans
+from mmtune.plan.placement import COLUMNS, REPLICATE, ROWS
+from mmtune.plan.product import product_of
+from mmtune.plan.request import Request, Source
+from mmtune.plan.steps import copy_ns
+from mmtune.plan.writer import Plan
 from mmtune.selector import picker
 from mmtune.selector.decision import Decision
 
@@ -132,61 +136,104 @@ def _changes(p: Problem, chip: Chip) -> Iterator[tuple[str, str, dict[str, Any],
         yield "fidelity", f"compute at {fidelity}", {"fidelity": fidelity, "open_precision": False}, []
 
 
-def _call(p: Problem) -> str:
-    words = ["a", "b", *(f"{name}=True" for name in ("transpose_a", "transpose_b") if getattr(p, name))]
-    words += ["bias=bias"] * bool(p.bias) + [f"activation={p.activation!r}"] * bool(p.activation)
-    words += [f"dtype=ttnn.{p.out_dtype.lower()}"] * (p.out_dtype != p.a_dtype)
-    words += [f"memory_config={p.out.code()}"] * (p.out_mem != DRAM)
-    words += [f"core_grid=({p.core_grid.replace('x', ', ')})"] * bool(p.core_grid)
+def _call(p: Problem, *more: str) -> str:
+    """Write the problem as a call of `mmtune.matmul`."""
+    words = ["a", "b"]
+    if p.transpose_a:
+        words.append("transpose_a=True")
+    if p.transpose_b:
+        words.append("transpose_b=True")
+    if p.bias:
+        words.append("bias=bias")
+    if p.activation:
+        words.append(f"activation={p.activation!r}")
+    if p.out_dtype != p.a_dtype:
+        words.append(f"dtype=ttnn.{p.out_dtype.lower()}")
+    if p.out_mem != DRAM:
+        words.append(f"memory_config={p.out.code()}")
+    if p.core_grid:
+        words.append(f"core_grid=({p.core_grid.replace('x', ', ')})")
     if p.max_error:
         words.append(f"max_error={p.max_error}")
     if not p.open_precision:
-        words.append(f"compute_kernel_config={launch.compute_config(p)!r}")
-    return f"out = mmtune.matmul({', '.join(words)})"
+        words.append(f"compute_kernel_config={calls.text(launch.compute_config(p))}")
+    return f"out = mmtune.matmul({', '.join([*words, *more])})"
+
+
+def for_plan(request: Request, plan: Plan) -> list[Advice]:
+    """Advise on a planned call, in terms of the caller's own tensors."""
+    if plan.strategy is None:
+        return []
+    if request.mesh.shape != placing.ONE_CHIP:
+        return for_mesh(request)
+    route = plan.strategy.route
+    product = product_of(request)
+    is_reshaped = route.swapped or (route.a.shape, route.b.shape) != (product.a.shape, product.b.shape)
+    if is_reshaped or product.result_shape != product.shape:
+        fixed = ["a", "b", "out"]
+    else:
+        fixed = [each.name for each in (product.a, product.b) if each.is_whole_on_host]
+    return for_chip(plan.decision.problem, plan.decision.chip, fixed, operands_loaded=True)
 
 
 def for_mesh(request: Request) -> list[Advice]:
-    """Another placement of B, which is usually a weight, or of the result. A's is taken as given."""
-    mesh, b, before = request.mesh.shape, request.b, plan.plans(request)[0].decision.predicted_ns
-    found = []
-    if b.placement is not None:
-        best = None
-        for where in product(*([None, -1, -2] if size > 1 else [None] for size in mesh)):
-            if where != b.placement and placement.local_shape(b.shape, where, mesh):
-                after = _cheapest(request._replace(b=b._replace(placement=where)))
-                best = min(best or (after, where), (after, where), key=lambda each: each[0])
-        if best and best[0] < (1 - MIN_GAIN) * before:
-            words = placement.named(best[1], "NK" if b.transposed else "KN", mesh)
-            conversion = plan.redistribution(request.mesh, b, best[1])[1]
-            found.append(
-                Advice(f"place B as {words}", before, best[0], conversion, _mesh_code(request, best[1], request.out))
-            )
-    if request.out is not None and (after := _cheapest(request._replace(out=None))) < (1 - MIN_GAIN) * before:
-        found.append(Advice("leave the result sharded", before, after, 0, _mesh_code(request, None, None)))
-    return sorted(found, key=lambda advice: advice.after_ns)
+    """Advise another placement of B, which is usually a weight, or of the result. A's is taken as given."""
+    before_ns = planner.best(request).decision.predicted_ns
+    found = _other_placement_of_b(request, before_ns)
+    if request.out_placement is not None:
+        left_sharded = replace(request, out_placement=None)
+        found.append(Advice("leave the result sharded", before_ns, _time_ns(left_sharded), 0, _mesh_call(left_sharded)))
+    worth_saying = [advice for advice in found if advice.after_ns < (1 - MIN_GAIN) * before_ns]
+    return sorted(worth_saying, key=lambda advice: advice.after_ns)
 
 
-def _cheapest(request: Request) -> float:
+def _other_placement_of_b(request: Request, before_ns: float) -> list[Advice]:
+    """Find the best other placement of a matrix B that is on the mesh already."""
+    b = request.b
+    mesh = request.mesh
+    if b.source is not Source.DEVICE or len(b.shape) < 2:
+        return []
+    choices = [[REPLICATE, COLUMNS, ROWS] if chips > 1 else [REPLICATE] for chips in mesh.shape]
+    times_ns = {
+        placement: _time_ns(replace(request, b=replace(b, placement=placement)))
+        for placement in itertools.product(*choices)
+        if placement != b.placement and placing.local_shape(b.shape, placement, mesh.shape)
+    }
+    if not times_ns:
+        return []
+    best = min(times_ns, key=times_ns.__getitem__)
     try:
-        return plan.plans(request)[0].decision.predicted_ns
-    except (InputError, NoConfigError):  # it would need a fabric, or doesn't fit
-        return float("inf")
+        steps, _ = tensor_plans.redistribution(mesh, b, best)
+    except InputError:  # It would need a fabric.
+        return []
+    conversion_ns = sum(step.predicted_ns for step in steps.finished())
+    words = placing.named(best, "NK" if request.transpose_b else "KN", mesh.shape)
+    code = f"b = mmtune.redistribute(b, {placing.as_argument(best)})\n{_mesh_call(request)}"
+    return [Advice(f"place B as {words}", before_ns, times_ns[best], conversion_ns, code)]
 
 
-def _mesh_code(request: Request, b_at: placement.Placement | None, out: placement.Placement | None) -> str:
-    fields, b = dict(request.fields), request.b
-    sized = Problem(
+def _time_ns(request: Request) -> float:
+    try:
+        return planner.best(request).decision.predicted_ns
+    except (InputError, NoConfigError):  # It would need a fabric, or doesn't fit.
+        return math.inf
+
+
+def _mesh_call(request: Request) -> str:
+    """Write the request as a call. Only the problem's keywords are read, so its sizes don't matter."""
+    keywords = request.problem(
         1,
         1,
         1,
-        1,
-        1,
-        request.a.dtype,
-        b.dtype,
-        transpose_a=request.a.transposed,
-        transpose_b=b.transposed,
-        bias=bool(request.bias),
-        **fields,
+        a_dtype=request.a.dtype,
+        b_dtype=request.b.dtype,
+        out_dtype=request.out_dtype or "",
+        out_mem=str(request.out_memory),
+        transpose_a=request.transpose_a,
+        transpose_b=request.transpose_b,
+        bias=request.bias is not None,
+        activation=request.activation,
     )
-    call = _call(sized) if out is None else f"{_call(sized)[:-1]}, out_placement={out})"
-    return call if b_at is None else f"b = mmtune.redistribute(b, {b_at})\n{call}"
+    if request.out_placement is None:
+        return _call(keywords)
+    return _call(keywords, f"out_placement={placing.as_argument(request.out_placement)}")

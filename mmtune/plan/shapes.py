@@ -8,22 +8,25 @@ from mmtune.errors import ShapeError
 from mmtune.ops.tensors import TILE
 
 Shape = tuple[int, ...]
+MAX_TTNN_RANK = 4
 
 
 def matrix(shape: Shape, transposed: bool) -> Shape:
-    """The last two sizes, as the product sees them."""
-    return shape[:-3:-1] if transposed else shape[-2:]
+    """Return the last two sizes, as the product sees them."""
+    height, width = shape[-2:]
+    return (width, height) if transposed else (height, width)
 
 
 def batches(a: Shape, b: Shape) -> tuple[Shape, Shape]:
-    """The batch dims of both, padded with ones to the same rank."""
+    """Return the batch dims of both, padded with ones to the same rank."""
     rank = max(len(a), len(b))
     return (1,) * (rank - len(a)) + a[:-2], (1,) * (rank - len(b)) + b[:-2]
 
 
 def product_shape(a: Shape, b: Shape, transpose_a: bool, transpose_b: bool) -> Shape:
-    """Of operands of rank 2 or more."""
-    (M, K), (b_K, N) = matrix(a, transpose_a), matrix(b, transpose_b)
+    """Return the shape of the product of operands of rank 2 or more, or raise torch's error."""
+    M, K = matrix(a, transpose_a)
+    b_K, N = matrix(b, transpose_b)
     if b_K != K:
         raise ShapeError(f"mat1 and mat2 shapes cannot be multiplied ({M}x{K} and {b_K}x{N})")
     pairs = list(zip(*batches(a, b), strict=True))
@@ -42,12 +45,27 @@ class Side(NamedTuple):
     repeats: Shape
     shape: Shape
 
+    @staticmethod
+    def unchanged(shape: Shape) -> "Side":
+        return Side(view=shape, repeats=(), shape=shape)
+
+    @staticmethod
+    def with_one_batch_dim(shape: Shape) -> "Side":
+        return Side(view=shape, repeats=(), shape=(math.prod(shape[:-2]), *shape[-2:]))
+
+    @staticmethod
+    def expanded(batch: Shape, wanted_batch: Shape, last_two: Shape) -> "Side":
+        times = tuple(wanted // size for size, wanted in zip(batch, wanted_batch, strict=True))
+        return Side(view=(*batch, *last_two), repeats=(*times, 1, 1), shape=(math.prod(wanted_batch), *last_two))
+
     @property
     def is_repeated(self) -> bool:
         return math.prod(self.repeats) > 1
 
 
 class Route(NamedTuple):
+    """A way to give two operands batch dims that are equal, or all 1 on one side."""
+
     a: Side
     b: Side
     swapped: bool = False
@@ -55,29 +73,29 @@ class Route(NamedTuple):
 
 
 def routes(a: Shape, b: Shape, transpose_a: bool, may_swap: bool) -> Iterator[Route]:
-    """Each ends in operands whose batch dims are equal, or all 1 on one side. Expanding is the last resort."""
+    """Yield the ways to run a broadcast. Repeating an operand is the last resort."""
     a_batch, b_batch = batches(a, b)
-    a_count, b_count = math.prod(a_batch), math.prod(b_batch)
-    if len(a) <= 4 and (
-        (b_count == 1 and len(b) <= len(a)) or (len(a) == len(b) and (a_count == 1 or a_batch == b_batch))
-    ):
-        direct = Route(Side(a, (), a), Side(b, (), b))
-    elif 1 in (a_count, b_count):
-        direct = Route(Side(a, (), (a_count, *a[-2:])), Side(b, (), (b_count, *b[-2:])))
+    has_one_a = math.prod(a_batch) == 1
+    has_one_b = math.prod(b_batch) == 1
+    broadcasts_b = has_one_b and len(b) <= len(a)
+    batches_line_up = len(a) == len(b) and (has_one_a or a_batch == b_batch)
+    if len(a) <= MAX_TTNN_RANK and (broadcasts_b or batches_line_up):
+        yield Route(Side.unchanged(a), Side.unchanged(b))
+    elif has_one_a or has_one_b:
+        yield Route(Side.with_one_batch_dim(a), Side.with_one_batch_dim(b))
     else:
-        M, kept = a[-2], len(a_batch)
-        while kept and b_batch[kept - 1] == 1 and not transpose_a and M % TILE == 0:  # folding these is only a view
-            kept -= 1
-            M *= a_batch[kept]
-        a_batch, b_batch = a_batch[:kept], b_batch[:kept]
-        both = tuple(map(max, a_batch, b_batch))
-        direct = Route(_expanded(a_batch, both, (M, a[-1])), _expanded(b_batch, both, b[-2:]))
-    yield direct
-    if may_swap and a_count == 1 and b_count > 1:
-        yield Route(Side(a, (), a[-2:]), Side(b, (), (b_count, *b[-2:])), swapped=True)
+        yield _by_repeating(a, b, transpose_a)
+    if may_swap and has_one_a and not has_one_b:
+        yield Route(Side(view=a, repeats=(), shape=a[-2:]), Side.with_one_batch_dim(b), swapped=True)
 
 
-def _expanded(batch: Shape, to: Shape, last: Shape) -> Side:
-    return Side(
-        (*batch, *last), (*(want // have for have, want in zip(batch, to, strict=True)), 1, 1), (math.prod(to), *last)
-    )
+def _by_repeating(a: Shape, b: Shape, transpose_a: bool) -> Route:
+    a_batch, b_batch = batches(a, b)
+    M, K = a[-2:]
+    # Inner batch dims that B lacks fold into M, which is only a view while M is whole tiles.
+    while a_batch and b_batch[-1] == 1 and not transpose_a and M % TILE == 0:
+        M *= a_batch[-1]
+        a_batch = a_batch[:-1]
+        b_batch = b_batch[:-1]
+    both = tuple(map(max, a_batch, b_batch))
+    return Route(Side.expanded(a_batch, both, (M, K)), Side.expanded(b_batch, both, b[-2:]))

@@ -1,1 +1,1 @@
-"""What runs inside a user's program. It needs numpy and ttnn only, and torch when given torch tensors."""
+"""Runs plans on tensors. docs/design.md follows a call through it."""

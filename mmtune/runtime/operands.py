@@ -1,99 +1,142 @@
-"""What a call is given, as the planner needs it: checked, described, and quick to recognise again."""
+"""Check a call's tensors, and describe them for the planner."""
 
+import math
 import sys
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import ttnn
 
 from mmtune.errors import InputError, LabelError
-from mmtune.ops.tensors import DRAM, TILE_BYTES, Memory
-from mmtune.plan import placement
-from mmtune.plan.placement import Placement
+from mmtune.ops.dtypes import DType
+from mmtune.ops.matmul.launch import IN_DRAM
+from mmtune.ops.tensors import TILE, Memory, dtype_named
+from mmtune.ops.types import AnyTensor, Device, Tensor, TorchTensor
+from mmtune.plan import placement as placing
+from mmtune.plan.placement import ONE_CHIP, REPLICATED, Mesh, Placement
+from mmtune.plan.product import HOW_TO_OVERRIDE
+from mmtune.plan.request import Operand, Request, Source
 from mmtune.plan.shapes import Shape
-from mmtune.runtime import local, mesh
+from mmtune.runtime.keywords import Keywords, compute_of, exact_memory_config, grid_size
 
-TORCH_DTYPES = {"bfloat16": "BFLOAT16", "float32": "FLOAT32", "float16": "FLOAT32", "float64": "FLOAT32"}
+TORCH_DTYPES = {
+    "bfloat16": DType.BFLOAT16,
+    "float32": DType.FLOAT32,
+    "float16": DType.FLOAT32,
+    "float64": DType.FLOAT32,
+}
 """The device has no fp16 or fp64. fp32 holds every fp16 value exactly."""
-HOW_TO_OVERRIDE = (
-    "ttnn's ops often leave a false label, so say how the operands really lie, as in placements=(-1, 'replicate')"
-)
-MAX_DESCRIPTIONS = 4096
 
 
-@dataclass(frozen=True, eq=False)
-class Description:
-    """Equal tensors share one of these, so it can be a key by identity."""
-
-    local_shape: Shape
-    shape: Shape
-    dtype: str
-    memory: str = DRAM
-    placement: Placement | None = None
-    """None if it is whole on the host, and may be placed in any way."""
-    row_major: bool = False
-    on_host: bool = True
-    is_ttnn: bool = True
-    has_extra_padding: bool = False
-    has_other_tiles: bool = False
-
-
-_known: dict[Any, list[tuple[Any, Any, Description]]] = {}
-
-
-def is_torch(value: Any) -> bool:
+def is_torch(value: object) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
-def autocast(tensor: Any) -> Any:
-    """As `torch.autocast` would hand it to a product."""
+def autocast(tensor: AnyTensor) -> AnyTensor:
+    """Cast a tensor as `torch.autocast` would for a product."""
     torch = sys.modules["torch"]
-    eligible = is_torch(tensor) and tensor.is_cpu and tensor.is_floating_point() and tensor.dtype != torch.float64
-    return tensor.to(torch.get_autocast_dtype("cpu")) if eligible and torch.is_autocast_enabled("cpu") else tensor
+    if not (is_torch(tensor) and torch.is_autocast_enabled("cpu")):
+        return tensor
+    if tensor.is_cpu and tensor.is_floating_point() and tensor.dtype != torch.float64:
+        return tensor.to(torch.get_autocast_dtype("cpu"))
+    return tensor
 
 
-def device_of(tensors: tuple[Any, ...], given: Any) -> Any:
-    tensors = tuple(t for t in tensors if isinstance(t, ttnn.Tensor))
-    if not all(t.is_allocated() for t in tensors):
-        raise RuntimeError("an operand has been deallocated; keep it until its last use")
-    devices = [device for t in tensors if (device := t.device()) is not None]
-    devices += [given] * (given is not None)
+def device_of(tensors: Sequence[AnyTensor], given: Device) -> Device:
+    """Find the one device that a call runs on."""
+    devices = []
+    for tensor in tensors:
+        if isinstance(tensor, ttnn.Tensor):
+            if not tensor.is_allocated():
+                raise RuntimeError("an operand has been deallocated; keep it until its last use")
+            if (device := tensor.device()) is not None:
+                devices.append(device)
+    if given is not None:
+        if not isinstance(given, ttnn.MeshDevice):
+            raise TypeError(f"device= must be a ttnn device, not {given!r}")
+        devices.append(given)
     if not devices:
         if (default := ttnn.GetDefaultDevice()) is None:
             raise InputError("no operand is on a device; pass device=, or call ttnn.SetDefaultDevice")
         return default
-    if not isinstance(devices[-1], ttnn.MeshDevice):
-        raise TypeError(f"device= must be a ttnn device, not {devices[-1]!r}")
-    if any(other.id() != devices[0].id() for other in devices[1:]):
+    first, *others = devices
+    if any(other.id() != first.id() for other in others):
         raise InputError("the operands are on different devices; move them to one")
-    return devices[0]
+    return first
 
 
-def describe(tensor: Any, device: Any, override: Any = None) -> Description:
-    if isinstance(tensor, ttnn.Tensor):
-        key: Any = (
-            device.id(),
-            tensor.logical_volume(),
-            tensor.device() is None,
-            override and repr(override),
-            override is None,
+def request_of(mesh: Mesh, a: AnyTensor, b: AnyTensor, bias: AnyTensor, keywords: Keywords) -> Request:
+    """Describe a call. The description holds no tensor."""
+    keywords.check_types()
+    a_lies, b_lies, bias_lies = _overrides(keywords.placements)
+    first = describe(a, mesh.shape, a_lies)
+    second = describe(b, mesh.shape, b_lies)
+    memory_config = keywords.memory_config
+    compute = keywords.compute_kernel_config
+    weight_dtype = keywords.weight_dtype
+    return Request(
+        mesh=mesh,
+        a=first,
+        b=second,
+        bias=None if bias is None else describe(bias, mesh.shape, bias_lies),
+        transpose_a=bool(keywords.transpose_a),
+        transpose_b=bool(keywords.transpose_b),
+        activation=(keywords.activation or "").strip().lower().replace("none", ""),
+        out_dtype=None if keywords.dtype is None else dtype_named(keywords.dtype.name),
+        weight_dtype=None if weight_dtype is None else dtype_named(getattr(weight_dtype, "name", str(weight_dtype))),
+        out_memory=IN_DRAM if memory_config is None else Memory.from_ttnn(memory_config),
+        memory_config=None if memory_config is None else exact_memory_config(memory_config),
+        out_placement=_out_placement(keywords.out_placement, first, second, mesh.shape),
+        compute=None if compute is None else compute_of(compute),
+        core_grid="{}x{}".format(*grid_size(keywords.core_grid)) if keywords.core_grid else "",
+        max_error=keywords.max_error,
+        torch_dtype=_torch_result_dtype(a, b, keywords),
+        keeps_shapes=keywords.as_ttnn,
+    )
+
+
+def _overrides(placements: object) -> list[object]:
+    """Split `placements=` into one entry each for A, B and the bias."""
+    if placements is None:
+        return [None, None, None]
+    if not isinstance(placements, tuple | list) or len(placements) not in (2, 3):
+        raise InputError(
+            "placements= takes one placement for each operand, as in (-1, 'replicate'); None keeps its topology"
         )
-        spec, label = tensor.spec, tensor.tensor_topology()
-    elif is_torch(tensor):
-        key, spec, label = (tensor.shape, tensor.dtype, tensor.layout, tensor.is_cpu), None, None
-    else:
-        raise TypeError(f"an operand must be a ttnn.Tensor or a torch.Tensor, not {type(tensor).__name__}")
-    for known_spec, known_label, description in _known.get(key, ()):
-        if spec is None or (spec == known_spec and label == known_label):
-            return description
-    description = _of_torch(tensor) if spec is None else _of_ttnn(tensor, mesh.shape_of(device), override)
-    if len(_known) >= MAX_DESCRIPTIONS:
-        _known.clear()
-    _known.setdefault(key, []).append((spec, label, description))
-    return description
+    return [*placements, None][:3]
 
 
-def _of_torch(tensor: Any) -> Description:
+def _out_placement(given: object, a: Operand, b: Operand, mesh: Shape) -> Placement | None:
+    if given is None:
+        return None
+    ranks = (len(a.shape), len(b.shape))
+    result_rank = max(*ranks, 2) - ranks.count(1)  # A vector's dim is dropped from the result.
+    return placing.parsed(given, result_rank, mesh)
+
+
+def _torch_result_dtype(a: AnyTensor, b: AnyTensor, keywords: Keywords) -> str:
+    """Name the result's dtype on the host, or return "" if it stays on the device."""
+    if not (is_torch(a) and is_torch(b)):
+        return ""
+    if a.dtype != b.dtype:
+        raise RuntimeError(f"expected m1 and m2 to have the same dtype, but got: {a.dtype} != {b.dtype}")
+    if keywords.stays_on_device:
+        return ""
+    if keywords.dtype is None:
+        return str(a.dtype).removeprefix("torch.")
+    return "float32" if keywords.dtype == ttnn.float32 else "bfloat16"
+
+
+def describe(tensor: AnyTensor, mesh: Shape, override: object = None) -> Operand:
+    """Describe one tensor. `override` says how it really lies on the mesh, if its topology is false."""
+    if isinstance(tensor, ttnn.Tensor):
+        return _of_ttnn(tensor, mesh, override)
+    if is_torch(tensor):
+        return _of_torch(tensor)
+    raise TypeError(f"an operand must be a ttnn.Tensor or a torch.Tensor, not {type(tensor).__name__}")
+
+
+def _of_torch(tensor: TorchTensor) -> Operand:
     dtype = str(tensor.dtype).removeprefix("torch.")
     if str(tensor.layout) != "torch.strided":
         raise TypeError(f"a {tensor.layout} tensor can't go to the device; call .to_dense() on it")
@@ -101,38 +144,70 @@ def _of_torch(tensor: Any) -> Description:
         raise TypeError(f"the device multiplies real floating-point tensors, not {dtype}; convert with .float()")
     if not tensor.is_cpu:
         raise TypeError(f"a torch operand must be on the CPU, not {tensor.device}; call .cpu() on it")
-    return Description(tuple(tensor.shape), tuple(tensor.shape), TORCH_DTYPES[dtype], is_ttnn=False)
+    return Operand(tuple(tensor.shape), TORCH_DTYPES[dtype], Source.TORCH, placement=None)
 
 
-def _of_ttnn(tensor: Any, mesh_shape: Shape, override: Any) -> Description:
-    shape, dtype = tuple(tensor.shape), tensor.dtype.name
-    if dtype not in TILE_BYTES:
-        raise TypeError(f"the device multiplies floating-point tensors, not {dtype}; convert with ttnn.typecast")
+def _of_ttnn(tensor: Tensor, mesh: Shape, override: object) -> Operand:
+    if tensor.dtype.name not in DType.__members__:
+        raise TypeError(
+            f"the device multiplies floating-point tensors, not {tensor.dtype.name}; convert with ttnn.typecast"
+        )
+    dtype = DType(tensor.dtype.name)
+    local_shape = tuple(tensor.shape)
+    whole_on_host = Operand(local_shape, dtype, Source.TTNN_ON_HOST, placement=None)
     on_host = tensor.device() is None
     if on_host and len(ttnn.get_device_tensors(tensor)) == 1:
-        return Description(shape, shape, dtype)
-    if override is not None:
-        where = placement.parsed(override, len(shape), mesh_shape)
-    else:
-        try:
-            if (label := mesh.label(tensor, mesh_shape)) is None:
-                raise InputError("it is for a mesh of another shape")
-            where = placement.parsed(label, len(shape), mesh_shape)
-        except InputError as error:
-            raise LabelError(f"an operand's label can't be true ({error}); {HOW_TO_OVERRIDE}") from None
-    if on_host and not any(where):
-        return Description(shape, shape, dtype)
-    row_major = tensor.layout == ttnn.ROW_MAJOR_LAYOUT
-    has_extra_padding = mesh.has_extra_padding(tensor)
-    is_copied_to_dram = row_major or on_host or has_extra_padding
-    return Description(
-        shape,
-        placement.logical_shape(shape, where, mesh_shape),
-        dtype,
-        DRAM if is_copied_to_dram else str(Memory.from_ttnn(tensor.memory_config())),
-        where,
-        row_major,
-        on_host,
-        has_extra_padding=has_extra_padding,
-        has_other_tiles=not local.has_usual_tiles(tensor),
+        return whole_on_host
+    placement = _placement_of(tensor, mesh) if override is None else placing.parsed(override, len(local_shape), mesh)
+    if on_host and not placing.is_sharded(placement):
+        return whole_on_host
+    tile = tensor.tile
+    return Operand(
+        shape=placing.logical_shape(local_shape, placement, mesh),
+        dtype=dtype,
+        source=Source.SHARDS_ON_HOST if on_host else Source.DEVICE,
+        memory=IN_DRAM if on_host else Memory.from_ttnn(tensor.memory_config()),
+        placement=placement,
+        row_major=tensor.layout == ttnn.ROW_MAJOR_LAYOUT,
+        padded_shape=tuple(tensor.padded_shape) if _has_extra_padding(tensor) else None,
+        has_other_tiles=tuple(tile.tile_shape) != (TILE, TILE) or bool(tile.transpose_of_faces),
+    )
+
+
+def _placement_of(tensor: Tensor, mesh: Shape) -> Placement:
+    """Read how a tensor lies from its topology."""
+    if mesh == ONE_CHIP:
+        return REPLICATED
+    try:
+        return placing.parsed(_topology_entries(tensor, mesh), len(tensor.shape), mesh)
+    except InputError as error:
+        raise LabelError(f"an operand's topology can't be true ({error}); {HOW_TO_OVERRIDE}") from None
+
+
+def _topology_entries(tensor: Tensor, mesh: Shape) -> list[Any]:
+    """List ttnn's placements: one for each axis, or one for all the chips in order."""
+    topology = tensor.tensor_topology()
+    entries = topology.placements()
+    shape = tuple(topology.distribution_shape())
+    sharded = [entry for entry, chips in zip(entries, shape, strict=True) if hasattr(entry, "dim") and chips > 1]
+    if not sharded:
+        return [None]
+    if shape == mesh:
+        return list(entries)
+    if len(sharded) == 1 and max(shape) == math.prod(mesh):
+        return sharded
+    raise InputError("it is for a mesh of another shape")
+
+
+def _has_extra_padding(tensor: Tensor) -> bool:
+    """Tell whether the tensor is padded past the next tile, as `ttnn.tilize_with_val_padding` can leave it."""
+    if tensor.volume() == tensor.logical_volume():
+        return False
+    *batch, height, width = (1, 1, *tensor.shape)
+    *padded_batch, padded_height, padded_width = (1, 1, *tensor.padded_shape)
+    tile_height, tile_width = tensor.tile.tile_shape if tensor.layout == ttnn.TILE_LAYOUT else (TILE, TILE)
+    return bool(
+        padded_height >= height + tile_height
+        or padded_width >= width + tile_width
+        or math.prod(padded_batch) > math.prod(batch)
     )

@@ -5,42 +5,59 @@ import sys
 import threading
 import weakref
 from collections import OrderedDict
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import ttnn
 
 from mmtune.errors import InputError
 from mmtune.ops import resources
-from mmtune.ops.tensors import memory_named
-from mmtune.plan.placement import Placement
-from mmtune.plan.planner import tensor_bytes
-from mmtune.runtime import capture, mesh
+from mmtune.ops.calls import DEVICE
+from mmtune.ops.program import program
+from mmtune.ops.types import AnyTensor, Device, Tensor, TorchTensor
+from mmtune.plan.placement import even_share
+from mmtune.plan.shapes import Shape
+from mmtune.plan.steps import tensor_bytes
+from mmtune.plan.transfers import Form, Upload
+from mmtune.runtime import capture
 
+DEFAULT_SHARE_OF_DRAM = 0.75
 SAMPLE = 512
 UNVERSIONED_SAMPLE = 16384
 """For tensors with no version counter, enough to touch every row and column of a large weight."""
 _lock = threading.RLock()
 
 
-class Form(NamedTuple):
-    """How a host tensor is to lie on the device."""
+class UploadDuringCaptureError(RuntimeError):
+    """A host operand was needed on the device while a trace was being captured."""
 
-    shape: tuple[int, ...]
-    """Logical, after any transpose."""
-    transposed: bool
-    dtype: str
-    placement: Placement
-    memory: str
+
+class Uploader:
+    """Runs one of a plan's uploads."""
+
+    def __init__(self, upload: Upload, mesh: Shape) -> None:
+        self.form = upload.form
+        local_shape = even_share(self.form.shape, self.form.placement, mesh)
+        self.bytes_on_a_chip = tensor_bytes(local_shape, self.form.dtype)
+        self._program = program(upload.lines, [upload.host, DEVICE], upload.placed)
+
+    def upload(self, host: AnyTensor, device: Device) -> Tensor:
+        if capture.is_active(device):
+            raise UploadDuringCaptureError(
+                "a host operand can't be uploaded during trace capture; before capture, call mmtune.place on it or "
+                "run the model once, under torch.no_grad()"
+            )
+        return self._program(host, device)
 
 
 @dataclass
 class _Entry:
-    tensor: Any
+    tensor: Tensor
     owner: Any
     """A finalizer on a torch storage, or the ttnn host tensor itself, which takes no weak reference."""
-    indices: Any = None
+    indices: TorchTensor = None
     stamp: Any = None
     pinned: bool = False
 
@@ -49,60 +66,65 @@ class _Entry:
             self.owner.detach()
 
 
-def upload(host: Any, form: Form | None, device: Any) -> Any:
-    """With no form, a ttnn tensor goes as it is."""
-    if capture.is_active(device):
-        raise RuntimeError(
-            "a host operand can't be uploaded during trace capture; before capture, call mmtune.place on it or run "
-            "the model once, under torch.no_grad()"
-        )
-    if form is None:
-        return ttnn.to_device(host, device, ttnn.DRAM_MEMORY_CONFIG)
-    values = ttnn.to_torch(ttnn.get_device_tensors(host)[0]) if isinstance(host, ttnn.Tensor) else host.detach()
-    values = (values.mT if form.transposed else values).resolve_neg().reshape(form.shape).contiguous()
-    tensor = ttnn.from_torch(
-        values if str(values.dtype) == "torch.bfloat16" else values.float(),
-        dtype=getattr(ttnn.DataType, form.dtype),
-        layout=ttnn.TILE_LAYOUT,
-        mesh_mapper=mesh.mapper(device, form.placement, len(form.shape)),
-    )
-    tensor = ttnn.to_device(tensor, device, memory_named(form.memory).to_ttnn())
-    tensor.update_tensor_topology(mesh.topology(form.placement, len(form.shape), mesh.shape_of(device)))
-    return tensor
+class _Key(NamedTuple):
+    """What tells one copy on the device from another."""
+
+    identity: Hashable
+    view: Hashable
+    """Which part of a torch tensor's storage it is, and in what order."""
+    form: Form | None
 
 
-def cached(host: Any, form: Form | None, device: Any) -> Any:
+Entries: TypeAlias = "OrderedDict[_Key, _Entry]"
+"""A device's weights, the least recently used first."""
+
+
+def cached(host: AnyTensor, uploader: Uploader, device: Device) -> Tensor:
+    """Return a host tensor's copy on the device, uploading it if there is none or its values may have changed."""
     is_ttnn = isinstance(host, ttnn.Tensor)
     if not is_ttnn and host.requires_grad and sys.modules["torch"].is_grad_enabled():
-        invalidate(host, keep_pinned=True)  # it is about to be trained
-        return upload(host, form, device)
-    key = (_identity(host), None if is_ttnn else (host.storage_offset(), host.shape, host.stride(), host.dtype), form)
+        invalidate(host, keep_pinned=True)  # It is about to be trained.
+        return uploader.upload(host, device)
+    view = None if is_ttnn else (host.storage_offset(), host.shape, host.stride(), host.dtype)
+    key = _Key(_identity(host), view, uploader.form)
     with _lock:
-        entries: OrderedDict[Any, _Entry] = resources.kept(device, "weights", OrderedDict)
-        entry = entries.get(key)
-        if entry is not None and not entry.tensor.is_allocated():  # the caller freed what `place` returned
-            entry = None
-        if entry is not None and entry.stamp != _stamp(host, entry.indices):
-            if entry.pinned:  # a trace reads that address, so the new values go to the same place
-                ttnn.copy(upload(host, form, device), entry.tensor)
-                entry.stamp = _stamp(host, entry.indices)
-            else:
-                del entries[key]
-                entry = None
-        if entry is None:
-            if not is_ttnn:
-                _watch_optimisers()
-                _drop_older_views(entries, host)
-            _make_room(entries, device, _bytes_on_a_chip(host, form, device))
-            tensor, indices = upload(host, form, device), _sample_indices(host)
-            owner = host if is_ttnn else weakref.finalize(host.untyped_storage(), _forget, {key[0]}, True)
-            entry = entries[key] = _Entry(tensor, owner, indices, _stamp(host, indices))
+        entries: Entries = resources.kept(device, "weights", OrderedDict)
+        entry = _current(entries, key, host, uploader, device) or _added(entries, key, host, uploader, device)
         entries.move_to_end(key)
         entry.pinned = entry.pinned or capture.is_active(device)
         return entry.tensor
 
 
-def invalidate(weight: Any = None, *, keep_pinned: bool = False) -> None:
+def _current(entries: Entries, key: _Key, host: AnyTensor, uploader: Uploader, device: Device) -> _Entry | None:
+    """Return the entry if it holds the tensor's present values, or can be made to at the same address."""
+    entry = entries.get(key)
+    if entry is None or not entry.tensor.is_allocated():  # The caller may have freed what `place` returned.
+        return None
+    stamp = _stamp(host, entry.indices)
+    if entry.stamp == stamp:
+        return entry
+    if not entry.pinned:
+        del entries[key]
+        return None
+    ttnn.copy(uploader.upload(host, device), entry.tensor)  # A trace reads that address.
+    entry.stamp = stamp
+    return entry
+
+
+def _added(entries: Entries, key: _Key, host: AnyTensor, uploader: Uploader, device: Device) -> _Entry:
+    is_ttnn = isinstance(host, ttnn.Tensor)
+    if not is_ttnn:
+        _watch_optimisers()
+        _drop_older_views(entries, host)
+    _make_room(entries, device, uploader.bytes_on_a_chip)
+    tensor = uploader.upload(host, device)
+    indices = _sample_indices(host)
+    owner = host if is_ttnn else weakref.finalize(host.untyped_storage(), _forget, {key.identity}, True)
+    entry = entries[key] = _Entry(tensor, owner, indices, _stamp(host, indices))
+    return entry
+
+
+def invalidate(weight: AnyTensor = None, *, keep_pinned: bool = False) -> None:
     """Forget a cached host weight, or all of them, on every device."""
     if weight is not None and not isinstance(weight, ttnn.Tensor) and not hasattr(weight, "untyped_storage"):
         raise TypeError(f"expected a torch or ttnn tensor, not {type(weight).__name__}")
@@ -113,12 +135,14 @@ def _forget(identities: set[Any] | None, keep_pinned: bool) -> None:
     with _lock:
         for entries in resources.everywhere("weights"):
             for key, entry in list(entries.items()):
-                if (identities is not None and key[0] not in identities) or entries.pop(key, None) is None:
+                if (identities is not None and key.identity not in identities) or entries.pop(key, None) is None:
                     continue
                 if keep_pinned and entry.pinned:
                     dead = isinstance(entry.owner, weakref.finalize) and not entry.owner.alive
                     entry.stamp = None
-                    entries[(object(),) if dead else key] = entry  # a dead tensor's address may be reused
+                    entries[_Key(object(), None, None) if dead else key] = (
+                        entry  # a dead tensor's address may be reused
+                    )
 
 
 @cache
@@ -133,26 +157,29 @@ def _watch_optimisers() -> None:
     register_optimizer_step_post_hook(stepped)
 
 
-def _drop_older_views(entries: "OrderedDict[Any, _Entry]", host: Any) -> None:
-    """Such as earlier slices of a KV cache, which was written to since."""
-    identity, version = _identity(host), 0 if host.is_inference() else host._version
+def _drop_older_views(entries: Entries, host: AnyTensor) -> None:
+    """Drop copies of other views that were taken before a write, such as earlier slices of a KV cache."""
+    identity = _identity(host)
+    version = 0 if host.is_inference() else host._version
     for key, entry in list(entries.items()):
-        if key[0] == identity and not entry.pinned and (entry.stamp[0] or 0) < version:
+        if key.identity == identity and not entry.pinned and (entry.stamp[0] or 0) < version:
             entries.pop(key, None)
 
 
-def _identity(host: Any) -> tuple[str, int]:
-    """Shared by every view of the same memory."""
+def _identity(host: AnyTensor) -> tuple[str, int]:
+    """Return a value that every view of the same memory shares."""
     return ("ttnn", host.tensor_id) if isinstance(host, ttnn.Tensor) else ("torch", host.untyped_storage()._cdata)
 
 
-def _sample_indices(host: Any) -> Any:
-    """None for a ttnn host tensor, which no op writes to."""
+def _sample_indices(host: AnyTensor) -> Any:
+    """Choose the elements that are watched for changes. A ttnn host tensor, which no op writes to, has none."""
     if isinstance(host, ttnn.Tensor):
         return None
     import torch
 
-    count, width, size = host.numel(), host.shape[-1], UNVERSIONED_SAMPLE if host.is_inference() else SAMPLE
+    count = host.numel()
+    width = host.shape[-1]
+    size = UNVERSIONED_SAMPLE if host.is_inference() else SAMPLE
     if count <= size:
         return torch.arange(count)
     rows = torch.arange(size) * (count // width) // size
@@ -161,7 +188,7 @@ def _sample_indices(host: Any) -> Any:
     return torch.cat([rows * width + columns, torch.stack([host.argmax(), host.argmin()])])
 
 
-def _stamp(host: Any, indices: Any) -> Any:
+def _stamp(host: AnyTensor, indices: TorchTensor) -> Any:
     """torch's version counter misses writes through .data, numpy and fused optimisers, so a sample goes with it."""
     if indices is None:
         return None
@@ -169,23 +196,20 @@ def _stamp(host: Any, indices: Any) -> Any:
     return None if host.is_inference() else host._version, sample
 
 
-def _bytes_on_a_chip(host: Any, form: Form | None, device: Any) -> int:
-    if form is None:
-        return tensor_bytes((1, *host.shape), host.dtype.name)
-    rows, columns = (size if dim else 1 for size, dim in zip(mesh.shape_of(device), form.placement, strict=True))
-    return tensor_bytes(form.shape, form.dtype) // (rows * columns)
-
-
-def _make_room(entries: "OrderedDict[Any, _Entry]", device: Any, needed_bytes: int) -> None:
-    """Drop ttnn host tensors that only the cache still holds, then the least recently used until the new one fits."""
+def _limit_bytes(device: Device) -> float:
+    """Return the cache's bound on each chip."""
+    if megabytes := os.environ.get("MMTUNE_WEIGHT_CACHE_MB"):
+        try:
+            return float(megabytes) * 1e6
+        except ValueError:
+            raise InputError("MMTUNE_WEIGHT_CACHE_MB is not a number; give the megabytes for each chip") from None
     dram = ttnn.get_memory_view(device, ttnn.BufferType.DRAM)
-    try:
-        limit = (
-            float(os.environ.get("MMTUNE_WEIGHT_CACHE_MB") or dram.total_bytes_per_bank * dram.num_banks * 0.75 / 1e6)
-            * 1e6
-        )
-    except ValueError:
-        raise InputError("MMTUNE_WEIGHT_CACHE_MB is not a number; give the megabytes for each chip") from None
+    return float(DEFAULT_SHARE_OF_DRAM * dram.total_bytes_per_bank * dram.num_banks)
+
+
+def _make_room(entries: Entries, device: Device, needed_bytes: int) -> None:
+    """Drop ttnn host tensors that only the cache still holds, then the least recently used until the new one fits."""
+    limit = _limit_bytes(device)
     for key in [key for key, entry in list(entries.items()) if not entry.tensor.is_allocated()]:
         entries.pop(key, None)
     sizes = {

@@ -4,21 +4,28 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from mmtune import ops
-from mmtune.ops import Chip, Config
+from mmtune.ops import Chip, Config, calls
+from mmtune.ops.calls import DEVICE, Call, Line, Name
 
 Basis = Literal["measured", "predicted", "default"]
 
 
 @dataclass(frozen=True)
 class Step:
+    """One part of a plan that takes time on the device."""
+
     name: str
     predicted_ns: float
     measured: bool = False
     """Otherwise the time is modelled."""
+    lines: tuple[Line, ...] = field(default=(), repr=False, compare=False)
+    """The ttnn calls that the step makes."""
 
 
 @dataclass(frozen=True)
 class Decision:
+    """The config that was picked for a problem, and the steps that run it."""
+
     tuned_op: str
     problem: Any
     chip: Chip
@@ -32,7 +39,7 @@ class Decision:
     """No timed problem is near this one, so the pick leans on the cost model alone."""
     bottleneck: str = ""
     runners_up: tuple[tuple[Config, float], ...] = ()
-    """Configs and their modelled times in ns."""
+    """Other configs, and their modelled times in ns."""
     measurement: dict[str, Any] = field(default_factory=dict)
     """For a measured pick: time_ns, noise, timed, space_size and ties."""
     placements: dict[str, str] = field(default_factory=dict)
@@ -41,10 +48,16 @@ class Decision:
     """The modelled relative L2 error of the result. None if the op has no error model."""
     plain_error: float | None = None
     """The same for the plain ttnn call."""
+    limited_by_l1: bool = False
+    """Other tensors leave too little L1 for the usual pick."""
+    uploads: tuple[Line, ...] = field(default=(), repr=False, compare=False)
+    """The calls that bring host operands to the device, before the steps."""
+    device_line: Line | None = field(default=None, repr=False, compare=False)
+    """The line that gets the device from an operand, if one is on it."""
 
     @property
     def op(self) -> str:
-        """The ttnn function that runs the config."""
+        """Name the ttnn function that runs the config."""
         return ops.get(self.tuned_op).function(self.config)
 
     @property
@@ -53,23 +66,36 @@ class Decision:
 
     @property
     def code(self) -> str:
-        """ttnn code to paste. Of a plan with several steps, it is the product's alone, and says so."""
-        note = f"# One step of: {'; '.join(step.name for step in self.steps)}\n" if len(self.steps) > 1 else ""
-        return note + ops.get(self.tuned_op).code(self.problem, self.chip, self.config)
+        """Return code to paste, which makes the same ttnn calls as the call itself and leaves the result in `out`."""
+        lines = [*self.uploads, *(line for step in self.steps for line in step.lines)]
+        if not lines:
+            return ops.get(self.tuned_op).code(self.problem, self.chip, self.config)
+        if self.device_line and calls.uses(lines, lambda each: each == DEVICE):
+            lines.insert(0, self.device_line)
+        uses_torch = calls.uses(lines, lambda each: isinstance(each, Call | Name) and each.module == "torch")
+        return ("import torch\n" if uses_torch else "") + calls.code(lines)
 
     def to_json(self) -> dict[str, Any]:
         return {
             "problem": vars(self.problem),
             "chip": vars(self.chip),
-            **{name: getattr(self, name) for name in ("op", "family", "config", "basis", "reason", "predicted_ns")},
+            "op": self.op,
+            "family": self.family,
+            "config": self.config,
+            "basis": self.basis,
+            "reason": self.reason,
+            "predicted_ns": self.predicted_ns,
             "predicted_error": self.predicted_error,
             "plain_error": self.plain_error,
             "predicted_is": "modelled",
             "measurement": self.measurement or None,
             "extrapolating": self.extrapolating,
+            "limited_by_l1": self.limited_by_l1,
             "bottleneck": self.bottleneck,
             "placements": self.placements,
-            "steps": [vars(step) for step in self.steps],
+            "steps": [
+                {"name": step.name, "predicted_ns": step.predicted_ns, "measured": step.measured} for step in self.steps
+            ],
             "runners_up": [{"config": config, "predicted_ns": time_ns} for config, time_ns in self.runners_up],
             "code": self.code,
         }

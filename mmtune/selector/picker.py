@@ -1,22 +1,31 @@
 """Choose a config: enumerate, filter, estimate, rank, and prefer a measurement."""
 
+import json
+import math
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mmtune.errors import AccuracyError, NoConfigError
 from mmtune.ops import Chip, Config, Op, Table
+from mmtune.ops.base import to_json
 from mmtune.ops.table import Array
-from mmtune.selector import ranker, settings
+from mmtune.selector import ranker, settings, tuned
 from mmtune.selector.artifact import Artifact, hardware_of
 from mmtune.selector.decision import Basis, Decision, Step
+from mmtune.selector.ranker import Ranking
+from mmtune.selector.tuned import Winner
 
 RUNNERS_UP = 3
 ACCURACY_MARGIN = 0.1
 """A predicted gain under this share is within the cost model's error, so no accuracy is given up for it."""
+NEARLY_AS_ACCURATE = 1.05
+"""Where nothing is within a limit, choices this close to the least error count as equals, and the fastest wins."""
 UNLIMITED_L1_BYTES = 2**30
+REMEMBERED_SEARCHES = 512
 
 
 def decide(
@@ -25,73 +34,166 @@ def decide(
     chip: Chip,
     artifact: Artifact | None = None,
     *,
-    measured: dict[str, Any] | None = None,
     exclude: Sequence[Config] = (),
     keep_default: str = "",
+    error_limit: float | None = None,
     among: Table | None = None,
 ) -> Decision:
-    """`measured` is a winner to prefer to the artifact's; `keep_default` is a reason to leave the choice to ttnn."""
+    """Decide which config runs a problem.
+
+    With no `artifact`, the user's settings give one, and tune mode's winners count too. `keep_default` is a reason to
+    leave the choice to ttnn. `error_limit` tightens the problem's own budget, as far as any config can meet it.
+    `among` takes the place of the op's candidates.
+    """
+    cached = None if artifact else tuned.winner(op, problem, chip)
     artifact = artifact or settings.artifact_for(op.name, chip.arch)
     if settings.mode() == "off":
         keep_default = "MMTUNE_MODE is off"
-    elif artifact is None and not measured and op.is_learned:
+    elif artifact is None and cached is None and op.is_learned:
         keep_default = f"there is no {op.name} artifact for {chip.arch}"
         settings.fallback(f"{keep_default}; sweep, train and export one, and name it in MMTUNE_ARTIFACT")
     artifact = artifact or ranker.untrained(op, chip.arch)
+    winners = [cached] if cached else []
+    winners += _swept_winners(op, problem, chip, artifact)
     exclude = [*exclude, *artifact.denied_for(problem, chip)]
-    winners = [measured] if measured else []
-    _warn_of_another_grid(artifact, chip)
-    if not is_stale(op, artifact):
-        winners += [each for each in artifact.winners_for(problem, chip) if each["fingerprint"] == op.fingerprint()]
-    measured = next((each for each in winners if _may_run(op, problem, chip, each["config"], exclude)), None)
+    question = _Question(op, problem, chip, artifact, winners, exclude, keep_default)
 
-    candidates = allowed(op, problem, chip, op.contenders(problem, chip), exclude) if among is None else among
+    ranking = question.search() if among is None else question.rank(among)
+    decision = question.answer(ranking)
+    if error_limit is None or (decision.predicted_error or 0) <= error_limit:
+        return decision
+    return question.more_accurate_answer(decision, error_limit)
+
+
+class _Pick(NamedTuple):
+    ranking: Ranking
+    place: int
+    basis: Basis
+    reason: str
+    winner: Winner | None = None
+
+
+@dataclass(frozen=True)
+class _Question:
+    """A problem, with all that bears on its decision."""
+
+    op: Op[Any]
+    problem: Any
+    chip: Chip
+    artifact: Artifact
+    winners: list[Winner]
+    exclude: list[Config]
+    keep_default: str
+
+    def search(self) -> Ranking:
+        """Rank the op's candidates. Problems whose sizes fall in the same tiles share the work."""
+        excluded = tuple(to_json(config) for config in self.exclude)
+        ranking = _search(self.op, self.op.same_search(self.problem), self.chip, self.artifact, excluded)
+        if ranking is None:
+            raise _why_none(self.op, self.problem, self.chip, self.exclude)
+        return ranking
+
+    def rank(self, candidates: Table) -> Ranking:
+        return ranker.rank(self.op, self.artifact, self.problem, self.chip, candidates, whole=False)
+
+    def answer(self, ranking: Ranking, error_limit: float = math.inf) -> Decision:
+        """Turn a ranking into a decision. A winner whose error is over the limit is passed over."""
+        op = self.op
+        pick = self._pick(ranking, error_limit)
+        candidate = pick.ranking.candidates.take(slice(pick.place, pick.place + 1))
+        config = op.decode(candidate.row(0))
+        time_ns = float(pick.ranking.time_ns[pick.place])
+        terms = {name: value for name, value in pick.ranking.terms.row(pick.place).items() if not name.endswith("_ns")}
+        errors = op.error(self.problem, self.chip, candidate)
+        is_far_from_the_data = ranking.distance > ranker.NEAR or not self.artifact.provenance.get("measured_rows")
+        measurement = pick.winner or {}
+        return Decision(
+            tuned_op=op.name,
+            problem=self.problem,
+            chip=self.chip,
+            config=config,
+            basis=pick.basis,
+            reason=pick.reason,
+            predicted_ns=time_ns,
+            steps=(Step(op.function(config), time_ns),),
+            extrapolating=pick.basis != "measured" and is_far_from_the_data,
+            bottleneck=max(terms, key=terms.__getitem__, default=""),
+            runners_up=self._runners_up(ranking, config),
+            measurement={name: value for name, value in measurement.items() if name not in ("config", "fingerprint")},
+            predicted_error=None if errors is None else float(errors[0]),
+            plain_error=op.plain_error(self.problem, self.chip),
+        )
+
+    def more_accurate_answer(self, decision: Decision, error_limit: float) -> Decision:
+        """Decide again among the configs that are within the limit, or else among the most accurate."""
+        op = self.op
+        candidates = allowed(op, self.problem, self.chip, op.candidates(self.problem, self.chip), self.exclude)
+        errors = op.error(self.problem, self.chip, candidates)
+        assert errors is not None
+        if errors.min() > error_limit:
+            error_limit = NEARLY_AS_ACCURATE * float(errors.min())
+        if (decision.predicted_error or 0) <= error_limit:
+            return decision
+        return self.answer(self.rank(candidates.take(errors <= error_limit)), error_limit)
+
+    def _pick(self, ranking: Ranking, error_limit: float) -> _Pick:
+        """Prefer the default if there is a reason to keep it, then a measurement, and then the ranker's choice."""
+        defaults = np.flatnonzero(self.op.is_default(ranking.candidates))
+        if self.keep_default and len(defaults):
+            return _Pick(ranking, int(defaults[0]), "default", self.keep_default)
+        for winner in self.winners:
+            candidate = self.op.table(self.problem, self.chip, [winner["config"]])
+            if self._may_run(candidate, error_limit):
+                return _Pick(self.rank(candidate), 0, "measured", _measured_reason(winner), winner)
+
+        pick = self._predicted_pick(ranking, first_is_default=0 in defaults)
+        if self.keep_default:
+            return pick._replace(reason=f"{pick.reason}; {self.keep_default}, but ttnn's own choice breaks a rule")
+        if self.winners and (broken := self.op.broken_rules(self.problem, self.chip, self.winners[0]["config"])):
+            return pick._replace(reason=f"{pick.reason}; the measured winner breaks the rule {broken[0].name}")
+        return pick
+
+    def _predicted_pick(self, ranking: Ranking, first_is_default: bool) -> _Pick:
+        if first_is_default:
+            reason = f"nothing is predicted to beat ttnn's own choice by {ranker.DEFAULT_MARGIN:.0%}"
+            return _Pick(ranking, 0, "default", reason)
+        place = _as_accurate_as_plain(self.op, self.problem, self.chip, ranking)
+        if place == 0:
+            return _Pick(ranking, 0, "predicted", "the ranker's first choice")
+        reason = f"within {ACCURACY_MARGIN:.0%} of the ranker's first choice, and as accurate as the plain call"
+        is_default = self.op.is_default(ranking.candidates)[place]
+        return _Pick(ranking, place, "default" if is_default else "predicted", reason)
+
+    def _may_run(self, candidate: Table, error_limit: float) -> bool:
+        if not len(allowed(self.op, self.problem, self.chip, candidate, self.exclude)):
+            return False
+        errors = self.op.error(self.problem, self.chip, candidate)
+        return errors is None or bool(errors[0] <= error_limit)
+
+    def _runners_up(self, ranking: Ranking, picked: Config) -> tuple[tuple[Config, float], ...]:
+        places = range(min(RUNNERS_UP + 1, len(ranking.time_ns)))
+        leaders = [(self.op.decode(ranking.candidates.row(place)), float(ranking.time_ns[place])) for place in places]
+        return tuple((config, time_ns) for config, time_ns in leaders if config != picked)[:RUNNERS_UP]
+
+
+@lru_cache(maxsize=REMEMBERED_SEARCHES)
+def _search(op: Op[Any], problem: Any, chip: Chip, artifact: Artifact, excluded: tuple[str, ...]) -> Ranking | None:
+    """Rank the shortlist, or return None if nothing is valid. It depends on its arguments alone, so it never stales."""
+    exclude = [json.loads(config) for config in excluded]
+    candidates = allowed(op, problem, chip, op.contenders(problem, chip), exclude)
     if not len(candidates):
         candidates = allowed(op, problem, chip, op.candidates(problem, chip), exclude)
     if not len(candidates):
-        raise _why_none(op, problem, chip, exclude)
-    ranking = ranker.rank(op, artifact, problem, chip, candidates, whole=False)
-    leaders = [(op.decode(ranking.candidates.row(i)), i) for i in range(min(RUNNERS_UP + 1, len(ranking.time_ns)))]
-    defaults = np.flatnonzero(getattr(ranking.candidates, "is_default", 0))
+        return None
+    return ranker.rank(op, artifact, problem, chip, candidates, whole=False)
 
-    basis: Basis
-    chosen, index, measurement = ranking, 0, {}
-    if keep_default and len(defaults):
-        basis, reason, index = "default", keep_default, defaults[0]
-    elif measured:
-        chosen = ranker.rank(op, artifact, problem, chip, op.table(problem, chip, [measured["config"]]))
-        measurement = {k: v for k, v in measured.items() if k not in ("config", "fingerprint")}
-        basis, reason = "measured", _measured_reason(measurement)
-    elif len(defaults) and defaults[0] == 0:
-        basis, reason = "default", f"nothing is predicted to beat ttnn's own choice by {ranker.DEFAULT_MARGIN:.0%}"
-    else:
-        basis, reason = "predicted", "the ranker's first choice"
-        if index := _as_accurate_as_plain(op, problem, chip, ranking):
-            reason = f"within {ACCURACY_MARGIN:.0%} of the ranker's first choice, and as accurate as the plain call"
-        reason += f"; {keep_default}, but ttnn's own choice breaks a rule" if keep_default else ""
-    if winners and not measured and (broken := op.broken_rules(problem, chip, winners[0]["config"])):
-        reason += f"; the measured winner breaks the rule {broken[0].name}"
 
-    config, time_ns = op.decode(chosen.candidates.row(index)), float(chosen.time_ns[index])
-    terms = {name: value for name, value in chosen.terms.row(index).items() if not name.endswith("_ns")}
-    errors = op.error(problem, chip, chosen.candidates.take(slice(index, index + 1)))
-    return Decision(
-        op.name,
-        problem,
-        chip,
-        config,
-        basis,
-        reason,
-        time_ns,
-        steps=(Step(op.function(config), time_ns),),
-        extrapolating=basis != "measured"
-        and (ranking.distance > ranker.NEAR or not artifact.provenance.get("measured_rows")),
-        bottleneck=max(terms, key=terms.__getitem__, default=""),
-        runners_up=tuple((other, float(ranking.time_ns[i])) for other, i in leaders if other != config)[:RUNNERS_UP],
-        measurement=measurement,
-        predicted_error=None if errors is None else float(errors[0]),
-        plain_error=op.plain_error(problem, chip),
-    )
+def _swept_winners(op: Op[Any], problem: Any, chip: Chip, artifact: Artifact) -> list[Winner]:
+    """List the artifact's winners for this problem that were timed on the installed build."""
+    _warn_of_another_grid(artifact, chip)
+    if is_stale(op, artifact):
+        return []
+    return [each for each in artifact.winners_for(problem, chip) if each["fingerprint"] == op.fingerprint()]
 
 
 def _as_accurate_as_plain(op: Op[Any], problem: Any, chip: Chip, ranking: ranker.Ranking) -> int:
@@ -103,10 +205,6 @@ def _as_accurate_as_plain(op: Op[Any], problem: Any, chip: Chip, ranking: ranker
     assert errors is not None
     hardly_slower = ranking.time_ns <= (1 + ACCURACY_MARGIN) * ranking.time_ns[0]
     return int(np.argmax(hardly_slower & (errors <= preferred_error)))
-
-
-def _may_run(op: Op[Any], problem: Any, chip: Chip, config: Config, exclude: Sequence[Config]) -> bool:
-    return len(allowed(op, problem, chip, op.table(problem, chip, [config]), exclude)) > 0
 
 
 def _why_none(op: Op[Any], problem: Any, chip: Chip, exclude: Sequence[Config]) -> NoConfigError:
@@ -122,12 +220,13 @@ def _why_none(op: Op[Any], problem: Any, chip: Chip, exclude: Sequence[Config]) 
 
 
 def allowed(op: Op[Any], problem: Any, chip: Chip, candidates: Table, exclude: Sequence[Config] = ()) -> Table:
-    """The candidates that pass the rules, less those that are excluded."""
+    """Keep the candidates that pass the rules and are not excluded."""
     mask = op.valid(problem, chip, candidates) & spared(op, problem, chip, candidates, exclude)
     return candidates.take(np.flatnonzero(mask))
 
 
 def spared(op: Op[Any], problem: Any, chip: Chip, candidates: Table, exclude: Sequence[Config]) -> Array:
+    """Tell which candidates are not among the excluded configs."""
     mask = np.ones(len(candidates), dtype=bool)
     for config in exclude:
         # A program that failed as an explicit config would fail as the default too.
@@ -138,7 +237,7 @@ def spared(op: Op[Any], problem: Any, chip: Chip, candidates: Table, exclude: Se
 
 
 def is_stale(op: Op[Any], artifact: Artifact) -> bool:
-    """Whether the artifact was made for another build than the installed one. Warns once if so."""
+    """Tell whether the artifact was made for another build than the installed one, and warn once if so."""
     installed = op.fingerprint()
     if stale := bool(artifact.fingerprint and installed and installed != artifact.fingerprint):
         settings.warn_once(
@@ -159,6 +258,7 @@ def _warn_of_another_grid(artifact: Artifact, chip: Chip) -> None:
         )
 
 
-def _measured_reason(m: dict[str, Any]) -> str:
-    ties = f", tied with {m['ties']}" if m["ties"] else ""
-    return f"the fastest of {m['timed']} timed out of {m['space_size']:,}{ties}, with {m['noise']:.1%} noise"
+def _measured_reason(winner: Winner) -> str:
+    ties = f", tied with {winner['ties']}" if winner["ties"] else ""
+    timed = f"{winner['timed']} timed out of {winner['space_size']:,}"
+    return f"the fastest of {timed}{ties}, with {winner['noise']:.1%} noise"

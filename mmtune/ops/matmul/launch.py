@@ -1,15 +1,19 @@
-"""Run a config through ttnn's public ops, or write the same call as code to paste."""
+"""A matmul config as calls to ttnn's public ops."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
+from typing import NamedTuple
 
+from mmtune.ops import calls
 from mmtune.ops.base import Config
+from mmtune.ops.calls import OUT, BatchRepeats, Call, Expression, Line, Name, Variable, call
 from mmtune.ops.chip import Chip, ttnn_is_at_least
+from mmtune.ops.dtypes import DType
 from mmtune.ops.matmul.config import COMPUTE, GRID, MOVES, as_computed
 from mmtune.ops.matmul.problem import THROTTLE_LEVELS, Problem
-from mmtune.ops.tensors import DRAM, Memory, is_block_float, memory_named, repeated
+from mmtune.ops.program import Program, program
+from mmtune.ops.tensors import DRAM, Memory, memory_named
 
+IN_DRAM = memory_named(DRAM)
 _CONFIG_CLASSES = {
     "2d": "MatmulMultiCoreReuseMultiCastProgramConfig",
     "1d_in0": "MatmulMultiCoreReuseMultiCast1DProgramConfig",
@@ -18,103 +22,161 @@ _CONFIG_CLASSES = {
     "dram_sharded": "MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig",
     "minimal": "MinimalMatmulConfig",
 }
+_NOT_PROGRAM_CONFIG_FIELDS = ("family", "in0_shard_cores", COMPUTE, *MOVES)
 _ACTIVATION_ARGUMENTS = {"gelu": ("GELU", 0.0), "gelu_approx": ("GELU", 1.0), "sigmoid": ("SIGMOID", 4.0, 0.0)}
+"""The op type and parameters that ttnn itself uses for these names. The other activations have no parameters."""
 
 
-@dataclass(frozen=True)
-class Name:
-    """A name in ttnn. With `Call` it describes a launch once, so that what is printed is what is run."""
+class Operands(NamedTuple):
+    """The variables that hold the operands, and what a problem does not say about them."""
 
-    path: str
-
-    def __repr__(self) -> str:
-        return f"ttnn.{self.path}"
-
-
-@dataclass(frozen=True)
-class Call:
-    path: str
-    args: tuple[Any, ...] = ()
-    keywords: dict[str, Any] = field(default_factory=dict)
-
-    def __repr__(self) -> str:
-        words = [*map(_text, self.args), *(f"{name}={_text(value)}" for name, value in self.keywords.items())]
-        if len(self.keywords) < 4:
-            return f"ttnn.{self.path}({', '.join(words)})"
-        lines = "".join(f"\n{word}," for word in words).replace("\n", "\n    ")
-        return f"ttnn.{self.path}({lines}\n)"
+    a: Variable = Variable("a")
+    b: Variable = Variable("b")
+    bias: Variable = Variable("bias")
+    bias_is_sharded: bool = False
+    memory_config: Expression | None = None
+    """The caller's own, if it has a shard spec. A problem does not say on which cores an irregular grid lies."""
 
 
-class _Variable(str):
-    def __repr__(self) -> str:
-        return str(self)
+def lines(p: Problem, chip: Chip, config: Config, operands: Operands) -> list[Line]:
+    """Write the lines that leave the product in `out`. They never assign to the caller's `a`, `b` or `bias`."""
+    found: list[Line] = []
+    a = _applied(found, operands.a, Variable("a_moved"), _before_a(p, chip, config, operands.b))
+    b = _applied(found, operands.b, Variable("b_moved"), _before(config, "move_b", p.b, p.transpose_b))
+    given: dict[str, Expression] = {}
+    if p.bias:
+        reshards = _before_bias(p, chip, config, operands.bias_is_sharded)
+        bias_keyword = "bias_tensor" if config["family"] == "minimal" else "bias"
+        given[bias_keyword] = _applied(found, operands.bias, Variable("bias_moved"), reshards)
+    given |= keywords(p, chip, config, operands.memory_config)
+    found.append(Line(OUT, Call(_function(p, config), (a, b), given)))
+    _applied(found, OUT, OUT, _after(p, chip, config, operands.memory_config))
+    return found
 
 
-def _text(value: Any) -> str:
-    return value.code() if isinstance(value, Memory) else repr(value)
+def launcher(p: Problem, chip: Chip, config: Config) -> Program:
+    """Return a function of A, B and any bias."""
+    operands = Operands()
+    return program(lines(p, chip, config, operands), [operands.a, operands.b, operands.bias])
 
 
-def _built(value: Any) -> Any:
-    """The ttnn object that a Name, a Call or a Memory describes."""
-    import ttnn
-
-    if isinstance(value, Memory):
-        return value.to_ttnn()
-    if not isinstance(value, Name | Call):
-        return value
-    found = ttnn
-    for part in value.path.split("."):
-        found = getattr(found, part)
-    if isinstance(value, Name):
-        return found
-    return found(*map(_built, value.args), **{name: _built(each) for name, each in value.keywords.items()})
+def code(p: Problem, chip: Chip, config: Config) -> str:
+    """Return Python that computes `out` from the device tensors `a`, `b` and, if there is one, `bias`."""
+    return calls.code(lines(p, chip, config, Operands()))
 
 
-def _activation_call(name: str) -> Call:
-    op_type, *params = _ACTIVATION_ARGUMENTS.get(name, (name.upper(),))
-    return Call("UnaryWithParam", (Name(f"UnaryOpType.{op_type}"), *params))
+def _applied(found: list[Line], tensor: Variable, target: Variable, ops: list[Call]) -> Variable:
+    """Add a line for each op, which lacks its first argument. Return the variable that then holds the tensor."""
+    for op in ops:
+        found.append(Line(target, Call(op.path, (tensor, *op.args), op.keywords)))
+        tensor = target
+    return tensor
 
 
-def activation(name: str) -> Any:
-    return _built(_activation_call(name.strip().lower()))
+def _before(config: Config, move: str, memory: Memory, transposed: bool) -> list[Call]:
+    """List the ops that give an operand a form that every family takes."""
+    ops = []
+    if config.get(move) and memory.sharded:
+        ops.append(call("to_memory_config", IN_DRAM))
+    if config.get(move) and transposed and config["family"] == "minimal":
+        ops.append(call("transpose", -2, -1, memory_config=IN_DRAM))
+    return ops
 
 
-def keywords(p: Problem, chip: Chip, config: Config) -> dict[str, Any]:
-    """The keywords of the ttnn call that runs the config."""
-    return {name: _built(value) for name, value in _keywords(p, chip, config).items()}
+def _before_a(p: Problem, chip: Chip, config: Config, b: Variable) -> list[Call]:
+    ops = _before(config, "move_a", p.a, p.transpose_a)
+    if config.get("move_a") and config["family"] == "dram_sharded":
+        cores = config["in0_shard_cores"]
+        shards = Memory("L1", "WIDTH_SHARDED", shard_h=1, shard_w=p.Kt // cores, cores=cores)
+        ops.append(call("to_memory_config", replace(shards, row=min(cores, chip.grid_x))))
+    if config.get("move_a") and p.batch_a < p.batch_b:
+        ops += repeat(DType(p.a_dtype), BatchRepeats(b))
+    return ops
 
 
-def function(p: Problem, config: Config) -> str:
+def repeat(dtype: DType, times: Expression) -> list[Call]:
+    """List the ops that repeat a tensor into DRAM. Older releases can't repeat a block float, so they go by bf16."""
+    if not dtype.is_block_float or ttnn_is_at_least(0, 81):
+        return [call("repeat", times, memory_config=IN_DRAM)]
+    return [
+        call("typecast", dtype_name(DType.BFLOAT16), memory_config=IN_DRAM),
+        call("repeat", times),
+        call("typecast", dtype_name(dtype)),
+    ]
+
+
+def _before_bias(p: Problem, chip: Chip, config: Config, is_sharded: bool) -> list[Call]:
+    """`ttnn.linear` looks for the bias beside a sharded B's shards, and otherwise wants it interleaved."""
+    if config["family"] == "minimal":
+        return []
+    if p.b.sharded and not config.get("move_b"):
+        return [call("to_memory_config", replace(p.b.spread(p.Kt, p.Nt, chip), shard_h=1))]
+    return [call("to_memory_config", IN_DRAM)] if is_sharded else []
+
+
+def _after(p: Problem, chip: Chip, config: Config, memory_config: Expression | None) -> list[Call]:
+    """List the ops that bring the result to a layout that the family can't write."""
+    if not config.get("move_out"):
+        return []
+    ops = []
+    if config["family"] == "dram_sharded" and p.out.sharded:
+        ops.append(call("to_memory_config", IN_DRAM))
+    ops.append(call("to_memory_config", memory_config or p.out.spread(p.rows, p.Nt, chip)))
+    return ops
+
+
+def _function(p: Problem, config: Config) -> str:
     if config["family"] == "minimal":
         return "experimental.minimal_matmul"
     return "linear" if p.bias else "matmul"
 
 
-def _moves(p: Problem, chip: Chip, config: Config) -> dict[str, list[Call]]:
-    """The ops that each tensor goes through, as calls that lack their first argument."""
-    dram, family = memory_named(DRAM), config["family"]
-    steps: dict[str, list[Call]] = {"a": [], "b": [], "bias": [], "out": []}
-    for name, memory, transposed in (("a", p.a, p.transpose_a), ("b", p.b, p.transpose_b)):
-        if config.get(f"move_{name}") and memory.sharded:
-            steps[name].append(Call("to_memory_config", (dram,)))
-        if config.get(f"move_{name}") and transposed and family == "minimal":
-            steps[name].append(Call("transpose", (-2, -1), {"memory_config": dram}))
-    if config.get("move_a") and family == "dram_sharded":
-        cores = config["in0_shard_cores"]
-        shards = Memory("L1", "WIDTH_SHARDED", 1, p.Kt // cores, cores, min(cores, chip.grid_x))
-        steps["a"].append(Call("to_memory_config", (shards,)))
-    if p.bias and p.b.sharded and not config.get("move_b") and family != "minimal":
-        steps["bias"].append(Call("to_memory_config", (replace(p.b.spread(p.Kt, p.Nt, chip), shard_h=1),)))
+def keywords(p: Problem, chip: Chip, config: Config, memory_config: Expression | None = None) -> dict[str, Expression]:
+    """Describe the keywords of the ttnn call that runs the config."""
+    fused = activation(p.activation) if p.activation else None
+    optional: dict[str, Expression]
+    if config["family"] == "minimal":
+        optional = {"config": _program_config(config, None), "fused_activation": fused}
+    else:
+        optional = {"transpose_a": p.transpose_a, "transpose_b": p.transpose_b}
+        if config["family"] == "default":
+            optional["activation"] = fused
+        else:
+            optional["program_config"] = _program_config(config, fused)
+    found = {name: value for name, value in optional.items() if value}
+    # With a program config and no compute config, ttnn drops to LoFi, so one is always passed.
+    found["compute_kernel_config"] = compute_config(as_computed(p, config))
+    found["dtype"] = dtype_name(DType(p.out_dtype))
+    found["memory_config"] = _written_memory(p, chip, config, memory_config)
+    return found
+
+
+def _program_config(config: Config, fused_activation: Call | None) -> Call:
+    fields = {name: value for name, value in config.items() if name not in _NOT_PROGRAM_CONFIG_FIELDS}
+    if GRID in fields:
+        fields[GRID] = call("CoreCoord", *fields[GRID])
+    if fields.get("num_workers_per_dram_bank") == 1:
+        del fields["num_workers_per_dram_bank"]  # Older releases lack the argument.
+    if fused_activation:
+        fields["fused_activation"] = fused_activation
+    return call(_CONFIG_CLASSES[config["family"]], **fields)
+
+
+def _written_memory(p: Problem, chip: Chip, config: Config, memory_config: Expression | None) -> Expression:
+    """Describe where the matmul itself writes."""
+    if config["family"] == "dram_sharded":
+        return Memory("L1", "WIDTH_SHARDED")
     if config.get("move_out"):
-        if family == "dram_sharded" and p.out.sharded:
-            steps["out"].append(Call("to_memory_config", (dram,)))
-        steps["out"].append(Call("to_memory_config", (p.out.spread(p.rows, p.Nt, chip),)))
-    return steps
+        return IN_DRAM
+    if config["family"] == "minimal":
+        return memory_config or p.out.spread(p.rows, p.Nt, chip)
+    # These kernels derive the shards from the config, and the rules have checked that they are the ones asked for.
+    return Memory(p.out.buffer, p.out.layout)
 
 
 def compute_config(p: Problem) -> Call:
     """Describe the problem's compute config."""
-    fields: dict[str, Any] = {
+    fields: dict[str, Expression] = {
         "math_fidelity": Name(f"MathFidelity.{p.fidelity}"),
         "math_approx_mode": p.math_approx,
         "fp32_dest_acc_en": p.fp32_dest_acc,
@@ -124,113 +186,15 @@ def compute_config(p: Problem) -> Call:
         fields["dst_full_sync_en"] = True
     if p.throttle_level:
         fields["throttle_level"] = Name(f"ThrottleLevel.{THROTTLE_LEVELS[p.throttle_level]}")
-    return Call("WormholeComputeKernelConfig", (), fields)
+    return call("WormholeComputeKernelConfig", **fields)
 
 
-def _keywords(p: Problem, chip: Chip, config: Config) -> dict[str, Any]:
-    p = as_computed(p, config)
-    family = config["family"]
-    activation = _activation_call(p.activation) if p.activation else None
-    fields = {k: v for k, v in config.items() if k not in ("family", "in0_shard_cores", COMPUTE, *MOVES)}
-    if GRID in fields:
-        fields[GRID] = Call("CoreCoord", tuple(fields[GRID]))
-    if fields.get("num_workers_per_dram_bank") == 1:
-        del fields["num_workers_per_dram_bank"]  # older releases lack the argument
-
-    keywords: dict[str, Any] = {}
-    out = memory_named(DRAM) if config.get("move_out") else p.out
-    if family == "minimal":
-        keywords = {"config": Call(_CONFIG_CLASSES[family], (), fields), "fused_activation": activation}
-        out = out.spread(p.rows, p.Nt, chip)
-    else:
-        keywords = {"transpose_a": p.transpose_a, "transpose_b": p.transpose_b}
-        if family == "default":
-            keywords["activation"] = activation
-        else:
-            fields |= {"fused_activation": activation} if activation else {}
-            keywords["program_config"] = Call(_CONFIG_CLASSES[family], (), fields)
-        # These kernels derive the shards from the config, and the rules have checked that they are the ones asked for.
-        out = Memory("L1", "WIDTH_SHARDED") if family == "dram_sharded" else Memory(out.buffer, out.layout)
-    return {name: value for name, value in keywords.items() if value} | {
-        # Always passed: with a program config and none of these, ttnn drops to LoFi.
-        "compute_kernel_config": compute_config(p),
-        "dtype": Name(p.out_dtype.lower()),
-        "memory_config": out,
-    }
+def activation(name: str) -> Call:
+    """Describe an activation as the `UnaryWithParam` that ttnn takes."""
+    op_type, *parameters = _ACTIVATION_ARGUMENTS.get(name, (name.upper(),))
+    return call("UnaryWithParam", Name(f"UnaryOpType.{op_type}"), *parameters)
 
 
-def _repeats_a(p: Problem, config: Config) -> bool:
-    return bool(config.get("move_a")) and p.batch_a < p.batch_b
-
-
-def launcher(
-    p: Problem, chip: Chip, config: Config, compute_kernel_config: Any = None, memory_config: Any = None
-) -> Callable[..., Any]:
-    """A function of (a, b, bias). The caller's own ttnn objects, where given, are passed on untouched."""
-    import ttnn
-
-    given = keywords(p, chip, config)
-    moves = {
-        name: [
-            (call.path, list(map(_built, call.args)), {k: _built(v) for k, v in call.keywords.items()})
-            for call in calls
-        ]
-        for name, calls in _moves(p, chip, config).items()
-    }
-    if compute_kernel_config is not None:
-        given["compute_kernel_config"] = compute_kernel_config
-    if memory_config is not None and (p.out.cores or p.out.layout == "ND_SHARDED"):
-        if moves["out"]:
-            moves["out"][-1] = ("to_memory_config", [memory_config], {})
-        elif config["family"] == "minimal":
-            given["memory_config"] = memory_config
-
-    def multiply(a: Any, b: Any, bias: Any = None) -> Any:
-        if minimal:
-            return ttnn.experimental.minimal_matmul(a, b, bias_tensor=bias, **given)
-        if bias is None:
-            return ttnn.matmul(a, b, **given)
-        if bias.is_sharded() and not moves["bias"]:
-            bias = ttnn.to_memory_config(bias, ttnn.DRAM_MEMORY_CONFIG)
-        return ttnn.linear(a, b, bias=bias, **given)
-
-    def moved(name: str, tensor: Any) -> Any:
-        for path, args, more in moves[name]:
-            tensor = getattr(ttnn, path)(tensor, *args, **more)
-        return tensor
-
-    def move_and_multiply(a: Any, b: Any, bias: Any = None) -> Any:
-        a = moved("a", a)
-        if repeat:
-            a = repeated(a, [*tuple(b.shape)[:-2], 1, 1])
-        return moved("out", multiply(a, moved("b", b), moved("bias", bias)))
-
-    minimal, repeat = config["family"] == "minimal", _repeats_a(p, config)
-    return move_and_multiply if repeat or any(moves.values()) else multiply
-
-
-def code(p: Problem, chip: Chip, config: Config) -> str:
-    """Python that computes `out` from the device tensors `a`, `b` and, if there is one, `bias`."""
-    moves = _moves(p, chip, config)
-    if _repeats_a(p, config):
-        moves["a"].append(
-            Call("repeat", (_Variable("[*tuple(b.shape)[:-2], 1, 1]"),), {"memory_config": memory_named(DRAM)})
-        )
-        if is_block_float(p.a_dtype) and not ttnn_is_at_least(0, 81):  # as in `repeated`
-            there, back = (Call("typecast", (Name(dtype),)) for dtype in ("bfloat16", p.a_dtype.lower()))
-            moves["a"][-1:] = there, moves["a"][-1], back
-    lines, names = [], {name: name for name in moves}
-
-    def move(name: str, result: str) -> None:
-        for call in moves[name]:
-            lines.append(f"{result} = {Call(call.path, (_Variable(names[name]), *call.args), call.keywords)!r}")
-            names[name] = result
-
-    move("a", "a_moved")
-    move("b", "b_moved")
-    move("bias", "bias_moved")
-    bias = {"bias_tensor" if config["family"] == "minimal" else "bias": _Variable(names["bias"])} if p.bias else {}
-    operands = _Variable(names["a"]), _Variable(names["b"])
-    lines.append(f"out = {Call(function(p, config), operands, bias | _keywords(p, chip, config))!r}")
-    move("out", "out")
-    return "\n".join(lines)
+def dtype_name(dtype: DType) -> Name:
+    """Describe a dtype, as in `ttnn.bfloat16`."""
+    return Name(dtype.lower())

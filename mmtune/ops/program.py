@@ -1,0 +1,155 @@
+"""Run the lines of `ops/calls.py`. Constants are built once, so that a run costs little more than its ttnn calls."""
+
+import importlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import reduce
+from itertools import cycle
+from operator import itemgetter
+from typing import Any, TypeAlias
+
+from mmtune.ops import resources
+from mmtune.ops.calls import (
+    DEVICE,
+    OUT,
+    BatchRepeats,
+    Call,
+    Expression,
+    Given,
+    Item,
+    Kept,
+    Line,
+    Method,
+    Name,
+    Variable,
+    walk,
+)
+from mmtune.ops.tensors import Memory
+
+Variables: TypeAlias = dict[str, Any]
+Evaluator: TypeAlias = Callable[[Variables], Any]
+Program: TypeAlias = Callable[..., Any]
+"""A function from the values of some variables to the value of one."""
+
+
+def program(lines: Sequence[Line], inputs: Sequence[Variable], output: Variable = OUT) -> Program:
+    """Return a function that takes the inputs in order, runs the lines, and returns the output."""
+    if (direct := _one_direct_call(lines, inputs)) is not None:
+        return direct
+    input_names = [variable.name for variable in inputs]
+    statements = [(line.target.name if line.target else "_", _evaluator(line.value)) for line in lines]
+
+    def run(*values: object) -> Any:
+        variables = dict(zip(input_names, values, strict=False))
+        try:
+            for target, evaluate in statements:
+                variables[target] = evaluate(variables)
+            return variables[output.name]
+        finally:
+            variables.clear()  # An exception's traceback would otherwise keep the intermediate tensors.
+
+    return run
+
+
+def _one_direct_call(lines: Sequence[Line], inputs: Sequence[Variable]) -> Program | None:
+    """Skip the table of variables if all there is to do is to call one op on the first two inputs, as is usual."""
+    if len(lines) != 1 or not isinstance(only := lines[0].value, Call) or only.args != tuple(inputs[:2]):
+        return None
+    bias_keywords = [name for name, value in only.keywords.items() if _varies(value)]
+    if len(only.args) != 2 or any((only.keywords[name],) != tuple(inputs[2:3]) for name in bias_keywords):
+        return None
+    owner, name = _owner_and_name(only)
+    constants = {key: built(value) for key, value in only.keywords.items() if key not in bias_keywords}
+
+    def without_bias(a: object, b: object, *_: object) -> Any:
+        return getattr(owner, name)(a, b, **constants)
+
+    def with_bias(a: object, b: object, bias: object, *_: object) -> Any:
+        return getattr(owner, name)(a, b, **{bias_keywords[0]: bias}, **constants)
+
+    return with_bias if bias_keywords else without_bias
+
+
+def built(expression: Expression) -> Any:
+    """Return the value of an expression that has no variable in it."""
+    match expression:
+        case Name(path, module):
+            return reduce(getattr, path.split("."), importlib.import_module(module))
+        case Call(path, args, keywords, module):
+            function = built(Name(path, module))
+            return function(*map(built, args), **{name: built(value) for name, value in keywords.items()})
+        case Given(value):
+            return value
+        case Memory():
+            return expression.to_ttnn()
+        case list():
+            return [built(each) for each in expression]
+    return expression
+
+
+def _varies(expression: Expression) -> bool:
+    return any(isinstance(each, Variable | Method) for each in walk(expression))
+
+
+def _evaluator(expression: Expression) -> Evaluator:
+    """Turn an expression into a function of the variables."""
+    if not _varies(expression):
+        constant = built(expression)
+        return lambda _: constant
+    match expression:
+        case Variable(name):
+            return itemgetter(name)
+        case Call(args=args, keywords=keywords):
+            module, name = _owner_and_name(expression)
+            return _caller(lambda _: module, name, args, keywords)
+        case Method(owner, name, args, keywords):
+            return _caller(_evaluator(owner), name, args, keywords)
+        case Item(owner, index):
+            sequence = _evaluator(owner)
+            return lambda variables: sequence(variables)[index]
+        case BatchRepeats(tensor):
+            return lambda variables: [*tuple(variables[tensor.name].shape)[:-2], 1, 1]
+        case Kept():
+            return _kept(expression)
+        case list():
+            elements = [_evaluator(each) for each in expression]
+            return lambda variables: [element(variables) for element in elements]
+    raise TypeError(f"{expression!r} can't hold a variable")
+
+
+def _owner_and_name(function: Call) -> tuple[object, str]:
+    """Split a function's path. The function is looked up at each call, so that whatever wraps it sees the call."""
+    *owners, name = function.path.split(".")
+    return reduce(getattr, owners, importlib.import_module(function.module)), name
+
+
+def _caller(owner: Evaluator, name: str, args: Sequence[Expression], keywords: Mapping[str, Expression]) -> Evaluator:
+    arguments = [_evaluator(arg) for arg in args]
+    constants = {key: built(value) for key, value in keywords.items() if not _varies(value)}
+    varying = {key: _evaluator(value) for key, value in keywords.items() if _varies(value)}
+
+    def call(variables: Variables) -> Any:
+        function = getattr(owner(variables), name)
+        values = [argument(variables) for argument in arguments]
+        if not varying:
+            return function(*values, **constants)
+        return function(*values, **constants, **{key: value(variables) for key, value in varying.items()})
+
+    return call
+
+
+def _kept(kept: Kept) -> Evaluator:
+    import ttnn
+
+    make = _evaluator(kept.make)
+
+    def next_copy(variables: Variables) -> Any:
+        device = variables[DEVICE.name]
+
+        def make_copies() -> Iterator[object]:
+            copies = [make(variables) for _ in range(kept.copies)]
+            ttnn.synchronize_device(device)  # Every chip has them before any chip uses them.
+            return cycle(copies)
+
+        return next(resources.kept(device, kept.key, make_copies))
+
+    return next_copy

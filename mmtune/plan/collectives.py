@@ -1,0 +1,181 @@
+"""The collectives that take a tensor from one placement to another, as steps."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from enum import Enum
+
+from mmtune.ops import collective
+from mmtune.ops.calls import Name, call
+from mmtune.ops.dtypes import DType
+from mmtune.ops.tensors import TILE
+from mmtune.plan.placement import PARTIAL, REPLICATE, AxisPlacement, Mesh, Placement, Shard, even_share
+from mmtune.plan.shapes import Shape
+from mmtune.plan.steps import TILE_LAYOUT, Local, Steps, copy_ns, tensor_bytes
+from mmtune.selector.decision import Decision
+
+NO_FABRIC = (
+    "this product needs a collective, and the mesh was opened without a fabric; call "
+    "ttnn.set_fabric_config(ttnn.FabricConfig.FABRIC_1D) before ttnn.open_mesh_device"
+)
+COPIES_FOR_A_CUT_INSIDE_A_TILE = 3
+"""ttnn then goes through row-major copies."""
+Decide = Callable[[collective.Problem], Decision]
+
+
+class Kind(Enum):
+    ALL_GATHER = "all_gather"
+    REDUCE_SCATTER = "reduce_scatter"
+    ALL_REDUCE = "all_reduce"
+    PARTITION = "partition"
+    """Each chip keeps its share of what they all hold, which needs no fabric."""
+    GATHER_AND_SUM = "gather_and_sum"
+    """An all_reduce in which each chip fetches every partial sum, and adds them itself."""
+
+
+@dataclass(frozen=True)
+class Collective:
+    """One collective along one mesh axis."""
+
+    kind: Kind
+    axis: int
+    dim: int
+    full_shape: Shape
+    """The larger of the local shapes before and after."""
+    fp32_acc: bool = False
+
+    def is_between_tiles(self, mesh: Shape) -> bool:
+        """Tell whether the cut or join falls between tiles."""
+        return self.dim < -2 or self.full_shape[self.dim] // mesh[self.axis] % TILE == 0
+
+    def shape_after(self, mesh: Shape) -> Shape:
+        sizes = list(self.full_shape)
+        if self.kind in (Kind.REDUCE_SCATTER, Kind.PARTITION):
+            sizes[self.dim] //= mesh[self.axis]
+        return tuple(sizes)
+
+
+def between(shape: Shape, source: Placement, target: Placement, mesh: Shape) -> list[Collective]:
+    """List the collectives from one placement to another.
+
+    Sums come first, while the tensor is small. Gathers then go from the fine axis out, and cuts from the coarse one in.
+    """
+    now = list(source)
+    found = []
+
+    def add(kind: Kind, axis: int, afterwards: AxisPlacement) -> None:
+        sharded = now[axis] if kind is Kind.ALL_GATHER else afterwards
+        dim = sharded.dim if isinstance(sharded, Shard) else -1
+        now[axis] = REPLICATE
+        found.append(Collective(kind, axis, dim, even_share(shape, tuple(now), mesh)))
+        now[axis] = afterwards
+
+    for axis in (0, 1):
+        if now[axis] == PARTIAL and target[axis] == REPLICATE:
+            add(Kind.ALL_REDUCE, axis, REPLICATE)
+    # The fine cut of a dim must be undone before its coarse cut is made or undone.
+    fine_cut_is_in_the_way = now[0] != target[0] and now[1] in (now[0], target[0])
+    for axis in (1, 0):
+        must_go = now[axis] != target[axis] or (axis == 1 and fine_cut_is_in_the_way)
+        if isinstance(now[axis], Shard) and must_go:
+            add(Kind.ALL_GATHER, axis, REPLICATE)
+    for axis in (0, 1):
+        if now[axis] != target[axis]:
+            add(Kind.REDUCE_SCATTER if now[axis] == PARTIAL else Kind.PARTITION, axis, target[axis])
+    return found
+
+
+def need_fabric(found: list[Collective]) -> bool:
+    return any(each.kind is not Kind.PARTITION for each in found)
+
+
+def are_between_tiles(found: list[Collective], mesh: Shape) -> bool:
+    return all(each.is_between_tiles(mesh) for each in found)
+
+
+def safe_sums(given: Collective, mesh: Shape, in_fp32: bool) -> list[Collective]:
+    """Return collectives that do what this one does without a hang, and that add in fp32 if the product does.
+
+    `ttnn.all_reduce` takes no compute config, and hangs along a long axis, so then its parts are run one by one.
+    """
+    if given.kind is Kind.REDUCE_SCATTER:
+        return [replace(given, fp32_acc=in_fp32)]
+    chips = mesh[given.axis]
+    if given.kind is not Kind.ALL_REDUCE or not (in_fp32 or chips >= collective.ALL_REDUCE_HANGS_AT):
+        return [given]
+    for dim in range(-1, -len(given.full_shape) - 1, -1):
+        scatter = replace(given, kind=Kind.REDUCE_SCATTER, dim=dim, fp32_acc=in_fp32)
+        if given.full_shape[dim] % chips == 0 and scatter.is_between_tiles(mesh):
+            return [scatter, replace(given, kind=Kind.ALL_GATHER, dim=dim)]
+    return [replace(given, kind=Kind.GATHER_AND_SUM, fp32_acc=True)]
+
+
+def write(steps: Steps, name: str, tensor: Local, found: list[Collective], decide: Decide) -> Local:
+    """Add a step for each collective. `name` is the tensor's, for the steps' names."""
+    for each in found:
+        tensor = steps.in_dram(tensor)
+        if each.kind is Kind.PARTITION:
+            tensor, time_ns = _partition(steps, tensor, each)
+        elif each.kind is Kind.GATHER_AND_SUM:
+            tensor, time_ns = _gather_and_sum(steps, tensor, each, decide)
+        else:
+            tensor, time_ns = _over_the_fabric(steps, tensor, each, decide)
+        steps.end_step(_step_name(name, each), time_ns)
+    return tensor
+
+
+def _step_name(tensor: str, step: Collective) -> str:
+    if step.kind is Kind.GATHER_AND_SUM:
+        return f"all_gather {tensor} along mesh axis {step.axis} and sum it"
+    on_dim = "" if step.kind is Kind.ALL_REDUCE else f" on dim {step.dim}"
+    return f"{step.kind.value} {tensor}{on_dim} along mesh axis {step.axis}"
+
+
+def _detour_ns(mesh: Mesh, step: Collective, dtype: DType) -> float:
+    if step.kind is Kind.ALL_REDUCE or step.is_between_tiles(mesh.shape):
+        return 0
+    return COPIES_FOR_A_CUT_INSIDE_A_TILE * copy_ns(mesh.chip, tensor_bytes(step.full_shape, dtype))
+
+
+def _partition(steps: Steps, tensor: Local, step: Collective) -> tuple[Local, float]:
+    mesh = steps.mesh
+    partition = call("mesh_partition", step.dim + len(step.full_shape), cluster_axis=step.axis)
+    ops = [partition]
+    if not step.is_between_tiles(mesh.shape):
+        ops = [call("to_layout", Name("ROW_MAJOR_LAYOUT")), partition, call("to_layout", TILE_LAYOUT)]
+    for op in ops:
+        tensor = steps.apply(tensor, op)
+    share_bytes = tensor_bytes(step.full_shape, tensor.dtype) / mesh.shape[step.axis]
+    time_ns = copy_ns(mesh.chip, share_bytes) + _detour_ns(mesh, step, tensor.dtype)
+    return replace(tensor, shape=step.shape_after(mesh.shape)), time_ns
+
+
+def _over_the_fabric(steps: Steps, tensor: Local, step: Collective, decide: Decide) -> tuple[Local, float]:
+    mesh = steps.mesh
+    problem = collective.Problem(
+        full_bytes=tensor_bytes(step.full_shape, tensor.dtype),
+        devices=mesh.shape[step.axis],
+        kind=step.kind.value,
+        dtype=tensor.dtype,
+        ring=mesh.rings[step.axis],
+        links=mesh.links[step.axis],
+    )
+    decision = decide(problem)
+    dim = step.dim + len(step.full_shape)
+    before, op = collective.lines(problem.kind, mesh.chip, decision.config, dim, step.axis, step.fp32_acc)
+    steps.add(before)
+    tensor = replace(steps.apply(tensor, op), shape=step.shape_after(mesh.shape))
+    return tensor, decision.predicted_ns + _detour_ns(mesh, step, tensor.dtype)
+
+
+def _gather_and_sum(steps: Steps, tensor: Local, step: Collective, decide: Decide) -> tuple[Local, float]:
+    chip = steps.mesh.chip
+    *batch, height, width = step.full_shape
+    one_term = (1, math.prod(batch), height, width)
+    all_terms = (steps.mesh.shape[step.axis], *one_term[1:])
+    gather = Collective(Kind.ALL_GATHER, step.axis, -len(all_terms), all_terms)
+    terms, gather_ns = _over_the_fabric(steps, steps.reshaped(tensor, one_term), gather, decide)
+    add_up = call("sum", 0, keepdim=True, compute_kernel_config=collective.fp32_compute_config(chip.arch))
+    total = replace(steps.apply(terms, add_up), shape=one_term)
+    sum_ns = copy_ns(chip, terms.size_bytes / 2)  # It reads much and writes little.
+    return steps.reshaped(total, step.full_shape), gather_ns + sum_ns

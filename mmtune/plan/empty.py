@@ -1,0 +1,43 @@
+"""The plan for a product with an empty operand. A sum of nothing is zero, to which a bias and activation still apply."""
+
+from mmtune.errors import InputError
+from mmtune.ops.calls import DEVICE, OUT, Line, call
+from mmtune.ops.matmul import launch
+from mmtune.plan import placement as placing
+from mmtune.plan import transfers, writer
+from mmtune.plan.chooser import DEFAULT
+from mmtune.plan.product import Product
+from mmtune.plan.steps import TILE_LAYOUT, Local, Steps
+from mmtune.plan.writer import Plan
+from mmtune.selector.decision import Decision
+
+REASON = "an operand is empty, so there is nothing to multiply"
+
+
+def plan(product: Product) -> Plan:
+    request = product.request
+    mesh = request.mesh
+    problem = request.problem(1, 1, 1, activation=request.activation)  # The keywords are checked all the same.
+    placement = request.out_placement or placing.REPLICATED
+    shape = placing.even_share(product.result_shape, placement, mesh.shape)
+
+    steps = Steps(mesh)
+    steps.add([Line(OUT, call("zeros", shape, launch.dtype_name(product.out_dtype), TILE_LAYOUT, DEVICE))])
+    steps.end_step("zeros", 0)
+    out = Local(OUT, OUT, shape, product.out_dtype)
+    uploads = {}
+    if 0 not in shape:
+        bias = None
+        if product.bias:
+            wanted = placing.of_columns(placement)
+            if product.bias.operand.placement not in (None, wanted):
+                raise InputError("with K = 0, the bias must be on the host or placed as the result's columns are")
+            bias, upload = transfers.on_device(steps, product.bias, wanted, product.bias.dtype)
+            bias = steps.reshaped(bias, (1, bias.shape[-1]))
+            if upload:
+                uploads["bias"] = upload
+            out = steps.reshaped(out, (1, 1, *shape)[-max(2, len(shape)) :])  # As the sum with a row will be.
+        out = writer.finished(steps, product, out, bias)
+    writer.deliver(steps, product, out, placement, is_in_place=0 in shape)
+    decision = Decision("matmul", problem, mesh.chip, DEFAULT, "default", REASON, 0)
+    return Plan(None, writer.whole_decision(decision, product, steps, uploads), uploads, placement)

@@ -1,0 +1,143 @@
+"""The one cache of calls that each device has. It goes when the device closes.
+
+A ttnn op leaves the CPU's caches cold, so each step of Python on a warm call's way costs several times what it would
+in a loop. That is why a signature is in two parts: ttnn's specs are quick to compare, but slow to copy out and hash.
+"""
+
+import threading
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from itertools import count
+from typing import NamedTuple
+
+import ttnn
+
+from mmtune.ops import resources
+from mmtune.ops.types import AnyTensor, Device
+from mmtune.plan.placement import ONE_CHIP, Mesh
+from mmtune.runtime import capture, mesh, operands
+from mmtune.runtime.call import Call
+from mmtune.runtime.keywords import Keywords
+
+MAX_CALLS = 4096
+NAME = "calls"
+_TENSOR = ttnn.Tensor
+_clock = count()
+_lock = threading.Lock()
+capture.watch()
+
+
+class Key(NamedTuple):
+    """The hashed part of a signature. Calls with equal keys may still differ in their `Specs`."""
+
+    a: Hashable
+    """A device tensor's volume, or else what `_summary` gives."""
+    b: Hashable
+    bias: Hashable
+    keywords: Hashable
+
+
+class Specs(NamedTuple):
+    """The compared part of a signature. Each field is None where the operand is not a ttnn tensor."""
+
+    a: object
+    """A `ttnn.TensorSpec`: the shape, padding, dtype, layout, tile and memory config."""
+    b: object
+    bias: object
+    topologies: tuple[object, ...] | None
+    """How each operand lies on the mesh. None on one chip."""
+
+
+@dataclass(eq=False)
+class Entry:
+    key: Key
+    specs: Specs
+    call: Call
+    last_used: int = field(default_factory=_clock.__next__)
+
+
+class Cache:
+    """The calls that one device has seen. When it is full, the least recently used goes first."""
+
+    def __init__(self) -> None:
+        self.entries: dict[Key, tuple[Entry, ...]] = {}
+        self._count = 0
+
+    def add(self, entry: Entry) -> None:
+        """Add an entry. Readers take no lock, so each key's tuple is replaced whole."""
+        with _lock:
+            if self._count >= MAX_CALLS:
+                every = (each for entries in self.entries.values() for each in entries)
+                self._remove(min(every, key=lambda each: each.last_used))
+            self.entries[entry.key] = (*self.entries.get(entry.key, ()), entry)
+            self._count += 1
+
+    def _remove(self, entry: Entry) -> None:
+        others = tuple(each for each in self.entries[entry.key] if each is not entry)
+        if others:
+            self.entries[entry.key] = others
+        else:
+            del self.entries[entry.key]
+        self._count -= 1
+
+
+def call_for(a: AnyTensor, b: AnyTensor, bias: AnyTensor, keywords: Keywords, device: Device) -> Call:
+    """Look a call's signature up, and plan it if it is new."""
+    cache = resources.kept(device, NAME, Cache)
+    key = Key(_summary(a), _summary(b), _summary(bias), keywords.key())
+    is_on_a_mesh = not keywords.as_ttnn and device.get_num_devices() > 1
+    specs = Specs(_spec(a), _spec(b), _spec(bias), _topologies(a, b, bias) if is_on_a_mesh else None)
+    for entry in cache.entries.get(key, ()):
+        if entry.specs == specs:
+            entry.last_used = next(_clock)
+            return entry.call
+
+    described = mesh.mesh_of(device)
+    if keywords.as_ttnn:
+        described = Mesh(described.chip, ONE_CHIP)
+    request = operands.request_of(described, a, b, bias, keywords)
+    call = Call(request, ttnn.get_memory_view(device, ttnn.BufferType.L1).total_bytes_per_bank)
+    cache.add(Entry(key, specs, call))
+    return call
+
+
+def run_if_known(a: AnyTensor, b: AnyTensor, bias: AnyTensor, keywords: Keywords) -> AnyTensor | None:
+    """Run a call on device tensors whose signature is in the cache, or else return None. This is the warm path."""
+    if type(a) is not _TENSOR or type(b) is not _TENSOR or (device := a.device()) is None or b.device() is None:
+        return None
+    if bias is None:
+        bias_volume = None
+    elif type(bias) is _TENSOR and bias.device() is not None:
+        bias_volume = bias.logical_volume()
+    else:
+        return None
+    try:
+        cache = resources.by_device[device.id()][NAME]
+        entries = cache.entries[a.logical_volume(), b.logical_volume(), bias_volume, keywords.key()]
+    except KeyError:
+        return None
+    for entry in entries:
+        a_spec, b_spec, bias_spec, topologies = entry.specs
+        if not (a.spec == a_spec and b.spec == b_spec and (bias is None or bias.spec == bias_spec)):
+            continue
+        if topologies is None or topologies == _topologies(a, b, bias):
+            entry.last_used = next(_clock)
+            return entry.call.run(a, b, bias, device)
+    return None
+
+
+def _summary(tensor: AnyTensor) -> Hashable:
+    if isinstance(tensor, _TENSOR):
+        volume: int = tensor.logical_volume()
+        return volume if tensor.device() is not None else ("on the host", volume)
+    if operands.is_torch(tensor):
+        return tensor.shape, tensor.dtype, tensor.layout, tensor.is_cpu
+    return None if tensor is None else type(tensor)
+
+
+def _spec(tensor: AnyTensor) -> object:
+    return tensor.spec if isinstance(tensor, _TENSOR) else None
+
+
+def _topologies(*tensors: AnyTensor) -> tuple[object, ...]:
+    return tuple([tensor.tensor_topology() for tensor in tensors if isinstance(tensor, _TENSOR)])

@@ -1,0 +1,112 @@
+"""A call's keywords: as part of its signature, and read into the planner's terms."""
+
+from collections.abc import Hashable
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import ttnn
+
+from mmtune.errors import InputError
+from mmtune.ops.calls import Call, Expression, Given, Name, call
+from mmtune.ops.types import ComputeKernelConfig, DataType, MemoryConfig
+from mmtune.plan.request import Compute
+
+_read_compute_config = attrgetter(
+    "math_fidelity", "math_approx_mode", "fp32_dest_acc_en", "packer_l1_acc", "dst_full_sync_en", "throttle_level"
+)
+
+
+class Keywords(NamedTuple):
+    """A call's keywords, as the caller gave them."""
+
+    transpose_a: bool = False
+    transpose_b: bool = False
+    activation: str | None = None
+    dtype: DataType = None
+    memory_config: MemoryConfig = None
+    compute_kernel_config: ComputeKernelConfig = None
+    core_grid: object = None
+    max_error: float | None = None
+    weight_dtype: object = None
+    placements: object = None
+    out_placement: object = None
+    stays_on_device: bool = False
+    """The result is a ttnn tensor even if both operands are torch's."""
+    as_ttnn: bool = False
+    """The call means what `ttnn.matmul` means: each chip multiplies what it holds, with no collective or reshape."""
+
+    def key(self) -> Hashable:
+        """Return a value that is equal for equal keywords. Some can't be hashed, and some can change later."""
+        if self.compute_kernel_config is self.core_grid is self.placements is self.out_placement is None:
+            return self
+        return self._replace(
+            compute_kernel_config=self.compute_kernel_config and _compute_fields(self.compute_kernel_config),
+            core_grid=self.core_grid and grid_size(self.core_grid),
+            placements=repr(self.placements),
+            out_placement=repr(self.out_placement),
+        )
+
+    def check_types(self) -> None:
+        expected = (
+            ("dtype", self.dtype, ttnn.DataType, "ttnn.DataType"),
+            ("memory_config", self.memory_config, ttnn.MemoryConfig, "ttnn.MemoryConfig"),
+            ("activation", self.activation, str, "name"),
+        )
+        for name, value, kind, kind_name in expected:
+            if value is not None and not isinstance(value, kind):
+                raise TypeError(f"{name}= must be a {kind_name}, not {value!r}")
+
+
+def _compute_fields(config: ComputeKernelConfig) -> tuple[Any, ...]:
+    try:
+        fields: tuple[Any, ...] = _read_compute_config(config)
+    except AttributeError:
+        raise TypeError(f"compute_kernel_config= must be a ttnn.WormholeComputeKernelConfig, not {config!r}") from None
+    return fields
+
+
+def compute_of(config: ComputeKernelConfig) -> Compute:
+    """Copy every field of a compute config."""
+    fidelity, math_approx, fp32_dest_acc, packer_l1_acc, dst_full_sync, throttle_level = _compute_fields(config)
+    if fidelity.name == "Invalid":
+        raise InputError("compute_kernel_config has no math_fidelity; give it one, such as ttnn.MathFidelity.HiFi2")
+    return Compute(fidelity.name, math_approx, fp32_dest_acc, packer_l1_acc, dst_full_sync, throttle_level.value)
+
+
+def grid_size(grid: Any) -> tuple[int, int]:
+    """Read a `ttnn.CoreGrid`, a pair or text such as "8x4" as columns and rows."""
+    if hasattr(grid, "x"):
+        return grid.x, grid.y
+    try:
+        columns, rows = map(int, grid.split("x") if isinstance(grid, str) else grid)
+    except (TypeError, ValueError):
+        raise TypeError(f"core_grid= must be a ttnn.CoreGrid, (columns, rows) or like '8x4', not {grid!r}") from None
+    return columns, rows
+
+
+def exact_memory_config(config: MemoryConfig) -> Expression | None:
+    """Keep a memory config that has a shard spec, with code that makes the same one on the same cores."""
+    buffer_type = Name(f"BufferType.{config.buffer_type.name}")
+    if (spec := config.shard_spec) is not None:
+        shards = call("ShardSpec", _core_ranges(spec.grid), list(spec.shape), _orientation(spec))
+        return Given(
+            config, call("MemoryConfig", Name(f"TensorMemoryLayout.{config.memory_layout.name}"), buffer_type, shards)
+        )
+    if (spec := config.nd_shard_spec) is not None:
+        shape = call("Shape", list(spec.shard_shape))
+        strategy = Name(f"ShardDistributionStrategy.{spec.shard_distribution_strategy.name}")
+        shards = call("NdShardSpec", shape, _core_ranges(spec.grid), _orientation(spec), strategy)
+        return Given(config, call("MemoryConfig", buffer_type, shards))
+    return None
+
+
+def _orientation(spec: Any) -> Name:
+    return Name(f"ShardOrientation.{spec.orientation.name}")
+
+
+def _core_ranges(grid: Any) -> Call:
+    ranges = [
+        call("CoreRange", call("CoreCoord", cores.start.x, cores.start.y), call("CoreCoord", cores.end.x, cores.end.y))
+        for cores in grid.ranges()
+    ]
+    return call("CoreRangeSet", ranges)
