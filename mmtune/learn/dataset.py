@@ -1,6 +1,7 @@
 """Stored rows as arrays. Everything is derived here from the raw problems and configs."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,25 @@ from mmtune.files import digest
 from mmtune.ops import Chip, Op, Table
 from mmtune.ops.table import Array
 
-_KEPT = ("problem_id", "problem", "config", "time_ns", "measured", "time_kind", "source", "detail", "fingerprint")
+CLOCK_SEPARATOR = " | "
+"""It joins the parts of a host clock's name: the kind of time, the source and the timing method."""
+DEVICE_CLOCK = ""
+"""The clock of a row that was not timed on the host, and so has no overhead."""
+
+_DEFAULT_OP = "matmul"
+_HOST_TIME_KINDS = ("host", "host_trace")
+_KEPT_COLUMNS = (
+    "problem_id",
+    "problem",
+    "config",
+    "time_ns",
+    "measured",
+    "time_kind",
+    "source",
+    "detail",
+    "fingerprint",
+    *store.CHIP_COLUMNS,
+)
 
 
 @dataclass(frozen=True)
@@ -22,78 +41,117 @@ class Dataset:
 
     op: Op[Any]
     rows: pl.DataFrame
-    """The stored columns that learning needs, with `shape` (a hash), `family` and `clock` (see `of`)."""
+    """The stored columns that learning needs, and three more: `shape` is a hash of the problem's sizes, `family` is
+    the config's, and `clock` is equal for host timings that share a source and a method, and hence an overhead."""
     x: Table
+    """Each row's facts, params and work, as the op's cost model takes them."""
     positions: Array
+    """Each row's `Op.position`."""
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def column(self, name: str) -> Array:
+        """Return a column of `rows` as an array."""
         return self.rows[name].to_numpy()
 
     def take(self, mask: Array) -> "Dataset":
-        return self if mask.all() else Dataset(self.op, self.rows.filter(mask), self.x.take(mask), self.positions[mask])
+        """Return the rows where the mask is true."""
+        if mask.all():
+            return self
+        return Dataset(self.op, self.rows.filter(mask), self.x.take(mask), self.positions[mask])
 
     def groups(self) -> Array:
-        """Each row's problem, numbered from 0."""
+        """Return each row's problem, numbered from 0."""
         return self.rows["problem_id"].rle_id().to_numpy().astype(np.intp)
 
     def case(self, index: int) -> tuple[Any, Chip]:
-        """A row's problem and chip."""
+        """Return a row's problem and chip."""
         row = self.rows.row(index, named=True)
-        return self.op.problem_type(**json.loads(row["problem"])), store.chip_of_row(row)
+        problem = self.op.problem_type(**json.loads(row["problem"]))
+        return problem, store.chip_of_row(row)
 
     def by_arch(self) -> list[tuple[str, Array]]:
-        return [(arch, (self.rows["arch"] == arch).to_numpy()) for arch in self.rows["arch"].unique().sort()]
+        """List each arch in the data, with the mask of its rows."""
+        arches = self.rows["arch"]
+        return [(arch, (arches == arch).to_numpy()) for arch in arches.unique().sort()]
 
 
 def op_of(rows: pl.DataFrame) -> Op[Any]:
-    """The op that the rows are of; matmul, if they are of several."""
+    """Return the op that the rows belong to. If they belong to several, it is matmul."""
     names = rows["op"].unique().sort().to_list()
-    if len(names) > 1 and "matmul" not in names:
+    if len(names) == 1:
+        return ops.get(names[0])
+    if _DEFAULT_OP not in names:
         raise InputError(f"the data holds {' and '.join(names)}; choose one with --op")
-    return ops.get("matmul" if len(names) > 1 else names[0])
+    return ops.get(_DEFAULT_OP)
 
 
-def shape_hash(op: Op[Any], problem: Any) -> int:
-    return int(digest(*op.shape(problem)), 16)
+def shape_hash(op: Op[Any], problem: object) -> int:
+    """Return a number that is equal for problems of the same sizes."""
+    return int(digest(*op.shape(problem)), base=16)
 
 
 def of(op: Op[Any], stored: pl.DataFrame) -> Dataset:
-    rows = stored.filter((pl.col("op") == op.name) & (pl.col("status") == "ok") & (pl.col("time_ns") > 0))
+    """Make a dataset of an op's timed rows. Raises InputError if there are none, or if one can't be read."""
+    rows = stored.filter(pl.col("op") == op.name, pl.col("status") == "ok", pl.col("time_ns") > 0)
     if rows.is_empty():
         raise InputError(f"the data has no timed {op.name} rows; run `mmtune sweep` or `mmtune import` first")
     rows = rows.sort("problem_id", maintain_order=True)
     sizes = rows["problem_id"].rle().struct.field("len").to_numpy().astype(np.intp)
     starts = np.cumsum(sizes) - sizes
-    params = np.empty((len(rows), len(op.params)), dtype=np.int64)
-    facts, shapes, positions, families = [], [], [], []
-    configs = iter(rows["config"])
-    for start, size, first in zip(starts, sizes, rows[starts].iter_rows(named=True), strict=True):
-        chip = store.chip_of_row(first)
-        try:
-            problem = op.problem_type(**json.loads(first["problem"]))
-            parsed = [json.loads(next(configs)) for _ in range(size)]
-            params[start : start + size] = [op.encode(problem, chip, config) for config in parsed]
-        except (ValueError, TypeError, AttributeError) as error:
-            raise InputError(f"a row from {first['source']} can't be read ({error}); remove its file") from None
-        families += [config.get("family", op.name) for config in parsed]
-        facts.append(op.facts(problem, chip))
-        shapes.append(shape_hash(op, problem))
-        positions.append(op.position(problem))
 
-    x = Table(**{name: np.repeat([each[name] for each in facts], sizes) for name in facts[0]})
-    timed_on_host = pl.col("time_kind").is_in(["host", "host_trace"])
+    # A problem is read once, from its first row, and what it gives is repeated for the others.
+    problems = []
+    for start, size, first_row in zip(starts, sizes, rows[starts].iter_rows(named=True), strict=True):
+        problems.append(_read_problem(op, first_row, rows["config"].slice(start, size)))
+
+    fact_columns = {}
+    for name in problems[0].facts:
+        fact_columns[name] = np.repeat([problem.facts[name] for problem in problems], sizes)
+    candidates = Table.of_rows(op.params, np.concatenate([problem.params for problem in problems]))
+    shapes = np.array([problem.shape_hash for problem in problems], dtype=np.uint64)
+    positions = np.array([problem.position for problem in problems], dtype=np.float32)
     rows = rows.select(
-        *_KEPT,
-        *store.CHIP_COLUMNS,
-        shape=pl.Series(np.repeat(np.array(shapes, dtype=np.uint64), sizes)),
-        family=pl.Series(families),
-        # Host timings that share a source and a method share an overhead. Device timings have none.
-        clock=pl.when(timed_on_host)
-        .then(pl.concat_str("time_kind", "source", "timing_method", separator=" | "))
-        .otherwise(pl.lit("")),
+        *_KEPT_COLUMNS,
+        shape=pl.Series(np.repeat(shapes, sizes)),
+        family=pl.Series([family for problem in problems for family in problem.families]),
+        clock=_clock(),
     )
-    positions_array = np.repeat(np.array(positions, dtype=np.float32), sizes, axis=0)
-    return Dataset(op, rows, op.work(x | Table.of_rows(op.params, params)), positions_array)
+    return Dataset(op, rows, x=op.work(Table(**fact_columns) | candidates), positions=positions.repeat(sizes, axis=0))
+
+
+@dataclass(frozen=True)
+class _TimedProblem:
+    """A problem as numbers, with a row of params and a family for each of its timed configs."""
+
+    facts: dict[str, float]
+    shape_hash: int
+    position: list[float]
+    params: Array
+    families: list[str]
+
+
+def _read_problem(op: Op[Any], row: dict[str, Any], config_texts: Iterable[str]) -> _TimedProblem:
+    chip = store.chip_of_row(row)
+    try:
+        problem = op.problem_type(**json.loads(row["problem"]))
+        configs = [json.loads(text) for text in config_texts]
+        params = np.empty((len(configs), len(op.params)), dtype=np.int64)
+        params[:] = [op.encode(problem, chip, config) for config in configs]
+    except (ValueError, TypeError, AttributeError) as error:
+        raise InputError(f"a row from {row['source']} can't be read ({error}); remove its file") from None
+    return _TimedProblem(
+        facts=op.facts(problem, chip),
+        shape_hash=shape_hash(op, problem),
+        position=list(op.position(problem)),
+        params=params,
+        families=[config.get("family", op.name) for config in configs],
+    )
+
+
+def _clock() -> pl.Expr:
+    """Return the expression that names each row's clock."""
+    is_timed_on_host = pl.col("time_kind").is_in(_HOST_TIME_KINDS)
+    host_clock = pl.concat_str("time_kind", "source", "timing_method", separator=CLOCK_SEPARATOR)
+    return pl.when(is_timed_on_host).then(host_clock).otherwise(pl.lit(DEVICE_CLOCK))

@@ -8,19 +8,28 @@ import polars as pl
 from mmtune.learn.boost import ROUNDS, boost, frozen
 from mmtune.learn.calibrate import calibrate
 from mmtune.learn.dataset import Dataset
-from mmtune.ops import Table
 from mmtune.ops.table import Array
 from mmtune.selector import ranker
 from mmtune.selector.artifact import Artifact
 from mmtune.selector.trees import Trees
 
 MODELLED_WEIGHT = 0.02
+"""The weight of a modelled row, where a measured one has 1."""
 OLD_BUILD_WEIGHT = 0.25
-"""Of rows from other builds, when there are measurements from the installed one."""
+"""The weight of a row from another build, when there are measurements from the installed one."""
 SUPERSEDED_WEIGHT = 0.01
+"""The weight of a row whose config has been timed again on the installed build. It says nothing more."""
 BASE_FIRMNESS = 5.0
 """How much more a base artifact's constants are believed than the priors."""
+ROUNDS_ON_BASE = ROUNDS // 3
+"""The number of trees that are added to those of a base artifact."""
 MAX_COVERAGE = 4000
+"""The most positions of timed problems that an artifact keeps for a chip."""
+
+_COVERAGE_STEP = 0.25
+"""Positions are rounded to multiples of this, so that problems of nearly one size are kept once."""
+_CHUNK_ROWS = 50_000
+"""Features are computed for this many rows at a time, which bounds the memory for the cost model's terms."""
 
 
 @dataclass(frozen=True)
@@ -33,96 +42,154 @@ class Recipe:
 
 
 def fit(data: Dataset, recipe: Recipe) -> Artifact:
-    op, base, measured = data.op, recipe.base, data.column("measured")
-    current = measured & (data.rows["fingerprint"] == op.fingerprint()).to_numpy() & bool(op.fingerprint())
-    importance = np.where(measured, np.where(current | ~current.any(), 1, OLD_BUILD_WEIGHT), MODELLED_WEIGHT)
-    if current.any():  # an older timing of what has been timed again says nothing more
-        again = (
-            data.rows.with_columns(new=current)
-            .select(pl.col("new").any().over("problem", "config", "board"))["new"]
-            .to_numpy()
-        )
-        importance = np.where(again & ~current, SUPERSEDED_WEIGHT, importance)
-    model = base or Artifact(op.name, {})
-    model = replace(model, constants={arch: {} for arch, _ in data.by_arch()} | model.constants)
-    if base is None:
-        first = data.x.take(slice(1))
-        names = list(op.features(first, ranker.estimate(op, model, data.rows["arch"][0], first)))
-        model = replace(model, features=names)
+    """Train a model's constants and trees, and record what they were trained on."""
+    importance = _importance(data)
+    is_evidence = _evidence(data, recipe)
+    evidence = data.take(is_evidence)
 
-    # The cost model learns nothing from its own output, so modelled rows calibrate only where there is nothing else.
-    evidence = measured if measured.any() or base else ~measured
-    if evidence.any():
-        timed = data.take(evidence)
-        correction = model.trees(_estimates_and_features(timed, model)[1]) if base else np.zeros(len(timed))
-        model = calibrate(timed, model, importance[evidence], correction, BASE_FIRMNESS if base else 1)
-
-    estimate_ns, features = _estimates_and_features(data, model)
-    if not op.constants and base is None:  # with no cost model, start from the typical time
-        model = replace(model, trees=_constant_tree(float(np.median(np.log(data.column("time_ns") / estimate_ns)))))
-    estimate_ns = estimate_ns * np.exp(model.trees(features))
-    rounds = ROUNDS // 3 if base else ROUNDS
-    booster = boost(data, features, model.features, estimate_ns, model.overheads, importance, recipe.seed, rounds)
+    model = _starting_model(data, recipe)
+    if len(evidence):
+        model = _calibrated(evidence, model, importance[is_evidence], recipe)
     return replace(
         model,
-        trees=model.trees + frozen(booster),
-        fingerprint=op.fingerprint(),
+        trees=_boosted_trees(data, model, importance, recipe),
+        fingerprint=data.op.fingerprint(),
         provenance=_provenance(data, recipe),
         held_out={},
-        coverage=_coverage(data.take(evidence), model),
-        shapes=np.unique(np.concatenate([model.shapes, data.column("shape")])),
+        coverage=_coverage(evidence, model),
+        shapes=np.union1d(model.shapes, data.column("shape")),
     )
 
 
 def predict(data: Dataset, model: Artifact) -> tuple[Array, Array]:
-    """Each row's device time in ns: as the runtime predicts it, and by the cost model alone."""
-    predicted, estimated = np.empty(len(data)), np.empty(len(data))
+    """Return each row's device time in ns: as the runtime predicts it, and by the cost model alone."""
+    predicted_ns = np.empty(len(data))
+    estimated_ns = np.empty(len(data))
+    model = _serving_every_arch(model, data)
     for arch, mask in data.by_arch():
-        known = model if arch in model.constants else replace(model, constants={arch: {}})
         x = data.x.take(mask)
-        positions, inverse = np.unique(data.positions[mask], axis=0, return_inverse=True)
-        distances = np.array([ranker.distance(model, arch, position) for position in positions])[inverse.ravel()]
-        terms = ranker.estimate(data.op, known, arch, x)
-        predicted[mask], estimated[mask] = ranker.corrected(data.op, known, x, terms, distances), terms.time_ns
-    return predicted, estimated
+        estimate = ranker.estimate(data.op, model, arch, x)
+        distances = _distances(model, arch, data.positions[mask])
+        predicted_ns[mask] = ranker.corrected(data.op, model, x, estimate, distances)
+        estimated_ns[mask] = estimate.time_ns
+    return predicted_ns, estimated_ns
+
+
+def _distances(model: Artifact, arch: str, positions: Array) -> Array:
+    """Return how far each position is from the nearest timed problem. Equal positions are searched for once."""
+    distinct, index_in_distinct = np.unique(positions, axis=0, return_inverse=True)
+    distances = np.array([ranker.distance(model, arch, position) for position in distinct])
+    return distances.take(index_in_distinct.ravel())
+
+
+def _importance(data: Dataset) -> Array:
+    """Weigh each row by whether it was measured, and on which build."""
+    is_measured = data.column("measured")
+    build = data.op.fingerprint()
+    is_current = is_measured & (data.rows["fingerprint"] == build).to_numpy()
+    importance = np.where(is_measured, 1.0, MODELLED_WEIGHT)
+    if not build or not is_current.any():
+        return importance
+
+    any_current = pl.col("is_current").any().over("problem", "config", "board")
+    has_current_timing = data.rows.with_columns(is_current=is_current).select(any_current).to_series().to_numpy()
+    importance[is_measured & ~is_current] = OLD_BUILD_WEIGHT
+    importance[has_current_timing & ~is_current] = SUPERSEDED_WEIGHT
+    return importance
+
+
+def _evidence(data: Dataset, recipe: Recipe) -> Array:
+    """Return a mask of the rows that calibrate the cost model, and that count as coverage."""
+    is_measured = data.column("measured")
+    if is_measured.any() or recipe.base:
+        return is_measured
+    # The cost model learns nothing from its own output, so modelled rows count only where there is nothing else.
+    return np.ones(len(data), dtype=bool)
+
+
+def _starting_model(data: Dataset, recipe: Recipe) -> Artifact:
+    """Return the base artifact, or else a model with the op's priors, all its features and no trees."""
+    if recipe.base:
+        return _serving_every_arch(recipe.base, data)
+    model = _serving_every_arch(Artifact(data.op.name, constants={}), data)
+    first_row = data.x.take(slice(1))
+    estimate = ranker.estimate(data.op, model, data.rows["arch"][0], first_row)
+    return replace(model, features=list(data.op.features(first_row, estimate)))
+
+
+def _serving_every_arch(model: Artifact, data: Dataset) -> Artifact:
+    """Add the data's arches that the model lacks. They get no constants, so the op's priors apply."""
+    uncalibrated: dict[str, dict[str, float]] = {arch: {} for arch, _ in data.by_arch()}
+    return replace(model, constants=uncalibrated | model.constants)
+
+
+def _calibrated(data: Dataset, model: Artifact, importance: Array, recipe: Recipe) -> Artifact:
+    """Calibrate the cost model. On a base artifact, only what its trees leave unexplained moves the constants."""
+    if recipe.base is None:
+        return calibrate(data, model, importance, correction=np.zeros(len(data)))
+    _, features = _estimates_and_features(data, model)
+    return calibrate(data, model, importance, correction=model.trees(features), firmness=BASE_FIRMNESS)
+
+
+def _boosted_trees(data: Dataset, model: Artifact, importance: Array, recipe: Recipe) -> Trees:
+    """Return the model's trees, followed by new ones that are fitted to what it still gets wrong."""
+    estimate_ns, features = _estimates_and_features(data, model)
+    trees = model.trees
+    if not data.op.constants and recipe.base is None:
+        # With no cost model, start from the typical time.
+        log_ratios = np.log(data.column("time_ns") / estimate_ns)
+        trees = Trees.constant(float(np.median(log_ratios)))
+    corrected_ns = estimate_ns * np.exp(trees(features))
+    rounds = ROUNDS_ON_BASE if recipe.base else ROUNDS
+    booster = boost(data, features, model.features, corrected_ns, model.overheads, importance, recipe.seed, rounds)
+    return trees + frozen(booster)
 
 
 def _estimates_and_features(data: Dataset, model: Artifact) -> tuple[Array, Array]:
-    estimate_ns, features = np.empty(len(data)), np.empty((len(data), len(model.features)), dtype=np.float32)
+    """Return the cost model's estimate in ns for each row, and the matrix of features that the trees see."""
+    estimate_ns = np.empty(len(data))
+    features = np.empty((len(data), len(model.features)), dtype=np.float32)
     for arch, mask in data.by_arch():
-        for rows in np.array_split(np.flatnonzero(mask), mask.sum() // 50_000 + 1):
-            x: Table = data.x.take(rows)
-            terms = ranker.estimate(data.op, model, arch, x)
-            estimate_ns[rows], features[rows] = terms.time_ns, ranker.feature_matrix(data.op, model.features, x, terms)
+        chunk_count = mask.sum() // _CHUNK_ROWS + 1
+        for rows in np.array_split(np.flatnonzero(mask), chunk_count):
+            x = data.x.take(rows)
+            estimate = ranker.estimate(data.op, model, arch, x)
+            estimate_ns[rows] = estimate.time_ns
+            features[rows] = ranker.feature_matrix(data.op, model.features, x, estimate)
     return estimate_ns, features
 
 
-def _constant_tree(value: float) -> Trees:
-    return Trees(*[np.zeros(1, np.int32)] * 3, np.array([np.inf]), np.array([value]))  # type: ignore[call-arg]
-
-
 def _coverage(data: Dataset, model: Artifact) -> dict[str, Array]:
+    """Return the model's coverage with the data's positions added, thinned evenly if there are too many."""
     coverage = dict(model.coverage)
     for arch, mask in data.by_arch():
-        positions = np.round(data.positions[mask] * 4) / 4
-        positions = np.unique(np.concatenate([coverage.get(arch, positions[:0]), positions]), axis=0)
-        coverage[arch] = positions[:: len(positions) // MAX_COVERAGE + 1]
+        positions = np.round(data.positions[mask] / _COVERAGE_STEP) * _COVERAGE_STEP
+        if arch in coverage:
+            positions = np.concatenate([coverage[arch], positions])
+        positions = np.unique(positions, axis=0)
+        stride = len(positions) // MAX_COVERAGE + 1
+        coverage[arch] = positions[::stride]
     return coverage
 
 
 def _provenance(data: Dataset, recipe: Recipe) -> dict[str, object]:
-    before = recipe.base.provenance if recipe.base else {}
-    sources = dict(before.get("sources", {}))
-    for source, measured, count in data.rows.group_by("source", "measured").agg(pl.len()).sort("source").iter_rows():
-        name = f"{source} ({'measured' if measured else 'modelled'})"
-        sources[name] = max(count, sources.get(name, 0))
-    totals = {
-        kind: sum(n for name, n in sources.items() if name.endswith(f"({kind})")) for kind in ("measured", "modelled")
-    }
+    """Say how the model was trained, and on how many rows from each source, including those of its base."""
+    row_counts: dict[str, int] = {}
+    if recipe.base:
+        row_counts.update(recipe.base.provenance.get("sources", {}))
+    for source, is_measured, count in data.rows.group_by("source", "measured").len().sort("source").iter_rows():
+        kind = "measured" if is_measured else "modelled"
+        name = f"{source} ({kind})"
+        # The base may have been trained on the same rows, so the counts are not added.
+        row_counts[name] = max(count, row_counts.get(name, 0))
     return {
         "seed": recipe.seed,
-        "has_base": bool(recipe.base),
-        "sources": sources,
-        "measured_rows": totals["measured"],
-        "modelled_rows": totals["modelled"],
+        "has_base": recipe.base is not None,
+        "sources": row_counts,
+        "measured_rows": _total_rows(row_counts, "measured"),
+        "modelled_rows": _total_rows(row_counts, "modelled"),
     }
+
+
+def _total_rows(row_counts: dict[str, int], kind: str) -> int:
+    return sum(count for name, count in row_counts.items() if name.endswith(f"({kind})"))

@@ -14,7 +14,7 @@ import numpy as np
 
 from mmtune import ops
 from mmtune.errors import InputError
-from mmtune.files import check_size, write_atomically
+from mmtune.files import MIB, check_size, write_atomically
 from mmtune.ops import Chip, Config
 from mmtune.ops.base import to_json
 from mmtune.ops.table import Array
@@ -22,14 +22,22 @@ from mmtune.selector.trees import Trees
 
 FORMAT = 1
 MODEL_FILE = "model.mmtune"
-"""In the folder that `train` writes."""
-MAX_FILE_BYTES = 256 << 20
-MAX_UNPACKED_BYTES = 2**30
+"""The artifact's name in the folder that `train` writes."""
+MAX_FILE_BYTES = 256 * MIB
+MAX_UNPACKED_BYTES = 1024 * MIB
+
+_MANIFEST_FILE = "manifest.json"
+_ARRAY_SUFFIX = ".npy"
 _ARRAY_FIELDS = ("trees", "coverage", "shapes")
+"""These fields are stored as arrays. All the others are in the manifest."""
+_HARDWARE_WORDS = 3
+"""A chip's key ends in this many words that describe its hardware."""
 
 
 @dataclass(frozen=True, eq=False)
 class Artifact:
+    """All that was learned about an op: the cost model's constants, the trees that correct it, and swept results."""
+
     op: str
     constants: dict[str, dict[str, float]]
     """The cost model's constants, for each chip that the artifact serves."""
@@ -51,37 +59,50 @@ class Artifact:
     """Hashes of the shapes that it was trained on."""
 
     def to_bytes(self) -> bytes:
-        arrays = {f"trees/{f.name}": getattr(self.trees, f.name) for f in fields(Trees)} | {"shapes": self.shapes}
-        arrays |= {f"coverage/{arch}": positions for arch, positions in self.coverage.items()}
-        members = {f"{name}.npy": _npy(array) for name, array in sorted(arrays.items())}
-        manifest = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in _ARRAY_FIELDS}
-        manifest |= {"format": FORMAT, "chips": sorted(self.constants)}
+        """Return the content of the artifact's file. Equal artifacts give equal bytes."""
+        members = {name + _ARRAY_SUFFIX: _npy(array) for name, array in sorted(self._arrays().items())}
+        manifest = self._manifest()
         manifest["checksum"] = _checksum(manifest, members)
-        members["manifest.json"] = json.dumps(manifest, indent=1, sort_keys=True).encode()
-        buffer = io.BytesIO()
-        with zipfile.ZipFile(buffer, "w") as archive:
-            for name, data in members.items():  # a bare ZipInfo has a fixed date, so equal models give equal bytes
-                archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
-        return buffer.getvalue()
+        members[_MANIFEST_FILE] = json.dumps(manifest, indent=1, sort_keys=True).encode()
+        return _zipped(members)
 
     def save(self, path: Path) -> None:
+        """Write the artifact's file, whole or not at all."""
         write_atomically(path, self.to_bytes())
 
-    def denied_for(self, problem: Any, chip: Chip) -> list[Config]:
+    def _arrays(self) -> dict[str, Array]:
+        arrays = {"shapes": self.shapes}
+        for tree_field in fields(Trees):
+            arrays[f"trees/{tree_field.name}"] = getattr(self.trees, tree_field.name)
+        for arch, positions in self.coverage.items():
+            arrays[f"coverage/{arch}"] = positions
+        return arrays
+
+    def _manifest(self) -> dict[str, Any]:
+        manifest = {"format": FORMAT, "chips": sorted(self.constants)}
+        for own_field in fields(self):
+            if own_field.name not in _ARRAY_FIELDS:
+                manifest[own_field.name] = getattr(self, own_field.name)
+        return manifest
+
+    def denied_for(self, problem: object, chip: Chip) -> list[Config]:
         """List the configs that hung, crashed or were wrong on this problem."""
         if not self.denied:
             return []
         problems = ops.get(self.op).same_programs(problem)
-        return [config for key in self._keys_for(problems, chip) for config in self.denied.get(key, ())]
+        configs: list[Config] = []
+        for key in self._keys_for(problems, chip):
+            configs += self.denied.get(key, [])
+        return configs
 
-    def winners_for(self, problem: Any, chip: Chip) -> list[dict[str, Any]]:
+    def winners_for(self, problem: object, chip: Chip) -> list[dict[str, Any]]:
         """List the swept winners that may serve this problem, in order of preference."""
         if not self.winners:
             return []
         problems = ops.get(self.op).same_goal(problem)
         return [self.winners[key] for key in self._keys_for(problems, chip) if key in self.winners]
 
-    def _keys_for(self, problems: Sequence[Any], chip: Chip) -> list[str]:
+    def _keys_for(self, problems: Sequence[object], chip: Chip) -> list[str]:
         """List the keys that apply on this chip. A one-chip result holds on any board with the same hardware."""
         chip_keys = [chip.key]
         if ops.get(self.op).is_on_one_chip(problems[0], chip):
@@ -99,28 +120,38 @@ class Artifact:
         return sorted({hardware_of(key) for key in _chip_keys_in(self.winners)})
 
     def require(self, arch: str) -> None:
+        """Raise InputError unless the artifact serves this arch."""
         if arch not in self.constants:
             serves = " and ".join(self.constants)
-            cure = f"use one that was trained on {arch} rows, and exported for that chip"
-            raise InputError(f"this {self.op} artifact is for {serves}, not {arch}; {cure}")
+            fix = f"use one that was trained on {arch} rows, and exported for that chip"
+            raise InputError(f"this {self.op} artifact is for {serves}, not {arch}; {fix}")
 
 
 def entry_key(chip_key: str, problem_json: str) -> str:
+    """Return the key of a problem on a chip, in `winners` and `denied`."""
     return f"{chip_key} {problem_json}"
 
 
 def hardware_of(chip_key: str) -> str:
     """Leave the board out of a chip's key. The rest decides a one-chip time: the arch, the grid and the DRAM banks."""
-    return " ".join(chip_key.split()[-3:])
+    return " ".join(chip_key.split()[-_HARDWARE_WORDS:])
 
 
 def _chip_keys_in(entry_keys: Iterable[str]) -> list[str]:
+    """List the chips that these entries are for. A chip's key ends where the problem's JSON starts."""
     return sorted({key.partition(" {")[0] for key in entry_keys})
+
+
+def file_at(path: Path) -> Path:
+    """Return the file that a path stands for: itself, or the model in it if it is a folder."""
+    if path.is_dir():
+        return path / MODEL_FILE
+    return path
 
 
 def load(path: Path) -> Artifact:
     """Read an artifact, or the model in a folder that `train` wrote."""
-    path = path / MODEL_FILE if path.is_dir() else path
+    path = file_at(path)
     if not path.is_file():
         raise InputError(f"there is no artifact at {path}; make one with `mmtune train` and `mmtune export`")
     check_size(path, MAX_FILE_BYTES, "an artifact")
@@ -134,22 +165,47 @@ def load(path: Path) -> Artifact:
 
 
 def _parsed(data: bytes, path: Path) -> Artifact:
-    with zipfile.ZipFile(io.BytesIO(data)) as archive:
-        if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
-            raise ValueError("it unpacks to over 1 GiB")
-        members = {name: archive.read(name) for name in archive.namelist()}
-    manifest = json.loads(members.pop("manifest.json"))
+    members = _unzipped(data)
+    manifest = json.loads(members.pop(_MANIFEST_FILE))
     if manifest["format"] > FORMAT:
         raise InputError(f"{path} has format {manifest['format']}, and this mmtune reads {FORMAT}; upgrade mmtune")
-    if manifest.pop("checksum") != _checksum(manifest, members):
+    stated_checksum = manifest.pop("checksum")
+    if stated_checksum != _checksum(manifest, members):
         raise InputError(f"{path} was altered after it was written (its checksum is wrong); export it again")
-    arrays = {name[:-4]: np.load(io.BytesIO(raw), allow_pickle=False) for name, raw in members.items()}
 
-    def folder(prefix: str) -> dict[str, Array]:
-        return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
+    arrays = {}
+    for name, content in members.items():
+        arrays[name.removesuffix(_ARRAY_SUFFIX)] = np.load(io.BytesIO(content), allow_pickle=False)
+    # These two describe the file, and are not fields of the artifact.
+    del manifest["format"]
+    del manifest["chips"]
+    return Artifact(
+        **manifest,
+        trees=Trees(**_in_folder(arrays, "trees/")),
+        coverage=_in_folder(arrays, "coverage/"),
+        shapes=arrays["shapes"],
+    )
 
-    del manifest["format"], manifest["chips"]
-    return Artifact(**manifest, trees=Trees(**folder("trees/")), coverage=folder("coverage/"), shapes=arrays["shapes"])
+
+def _in_folder(arrays: dict[str, Array], folder: str) -> dict[str, Array]:
+    return {name.removeprefix(folder): array for name, array in arrays.items() if name.startswith(folder)}
+
+
+def _zipped(members: dict[str, bytes]) -> bytes:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, content in members.items():
+            # A bare ZipInfo has a fixed date, so the bytes don't depend on when they were written.
+            archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
+    return buffer.getvalue()
+
+
+def _unzipped(data: bytes) -> dict[str, bytes]:
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        unpacked_bytes = sum(member.file_size for member in archive.infolist())
+        if unpacked_bytes > MAX_UNPACKED_BYTES:
+            raise ValueError("it unpacks to over 1 GiB")
+        return {name: archive.read(name) for name in archive.namelist()}
 
 
 def _npy(array: Array) -> bytes:
@@ -159,8 +215,9 @@ def _npy(array: Array) -> bytes:
 
 
 def _checksum(manifest: dict[str, Any], members: dict[str, bytes]) -> str:
-    parts = [
-        json.dumps(manifest, sort_keys=True).encode(),
-        *(name.encode() + members[name] for name in sorted(members)),
-    ]
-    return hashlib.sha256(b"".join(parts)).hexdigest()
+    """Return the SHA-256 of the manifest, followed by each other member's name and content."""
+    checksum = hashlib.sha256(json.dumps(manifest, sort_keys=True).encode())
+    for name in sorted(members):
+        checksum.update(name.encode())
+        checksum.update(members[name])
+    return checksum.hexdigest()
