@@ -33,7 +33,7 @@ demo: $(READY)
 # A process gets one mock board, so each is a run of its own. What does not depend on the chip runs on p150 alone.
 test: export OMP_NUM_THREADS = 1
 CHIPS := p150 n150 p100
-CHIP_TESTS := tests/test_validity.py tests/test_runtime.py tests/test_existing_models.py
+CHIP_TESTS := tests/test_validity.py tests/test_runtime.py tests/test_existing_models.py tests/test_one_decision.py
 MESHES := galaxy-8x4-line t3k-2x4-line t3k-1x8-ring t3k-1x8-line n300-1x2-line p300-1x2-line
 test: $(READY)
 	$(MAKE) --no-print-directory --jobs 2 --keep-going --output-sync test-host $(addprefix test-on-,$(CHIPS)) \

@@ -4,6 +4,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -12,20 +13,41 @@ from unittest.mock import patch
 import mmtune
 from mmtune import ops
 from mmtune.ops.chip import chip_of
+from mmtune.ops.types import Device
 from mmtune.sweep import spec
 
 SWEEPS = Path(__file__).parents[1] / "sweeps"
-missed = []
+WARM_SIZES = ((1024, 1024, 1024), (32, 4096, 4096), (2048, 4096, 14336), (512, 64, 512, 12, 12))
+PROBLEMS_FROM_EACH_SPEC = 60
+MAX_WARM_RATIO = 1.4
+MAX_MEDIAN_DECISION_MS = 8
+MAX_WORST_DECISION_MS = 50
+MAX_IMPORT_SHARE_OF_TTNN = 0.5
+MAX_MESH_ADDED_US = 30
+missed: list[str] = []
+
+TIME_THE_IMPORTS = """
+import time
+start = time.perf_counter()
+import ttnn
+middle = time.perf_counter()
+import mmtune
+mmtune.matmul, mmtune.ops.get("matmul")
+print(middle - start, time.perf_counter() - middle)
+"""
 
 
-def report(name, value, target, text):
-    print(f"{name:44} {text:52} target {target:g}{'' if value <= target else '  MISSED'}")
-    missed.extend([name] * (value > target))
+def report(name: str, value: float, target: float, text: str) -> None:
+    verdict = ""
+    if value > target:
+        verdict = "  MISSED"
+        missed.append(name)
+    print(f"{name:44} {text:52} target {target:g}{verdict}")
 
 
-def in_turns(*calls, rounds=40, repeats=100):
-    """The median microseconds of each call."""
-    times = [[] for _ in calls]
+def in_turns(*calls: Callable[[], object], rounds: int = 40, repeats: int = 100) -> list[float]:
+    """Return the median microseconds of each call. They take turns, so that a busy machine slows all alike."""
+    times: list[list[float]] = [[] for _ in calls]
     for _ in range(rounds):
         for call, samples in zip(calls, times, strict=True):
             start = time.perf_counter()
@@ -35,64 +57,96 @@ def in_turns(*calls, rounds=40, repeats=100):
     return [statistics.median(samples) for samples in times]
 
 
-def imports():
-    code = "import time, numpy; t = time.perf_counter(); import mmtune; print(time.perf_counter() - t)"
-    ms = min(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5)) * 1e3
-    report("import mmtune, after numpy (ms)", ms, 100, f"{ms:.1f}")
+def imports() -> None:
+    """Time all that the first call imports. `import mmtune` alone loads almost nothing."""
+    runs = []
+    for _ in range(5):
+        output = subprocess.check_output([sys.executable, "-c", TIME_THE_IMPORTS], stderr=subprocess.DEVNULL)
+        runs.append([float(word) * 1e3 for word in output.split()[-2:]])
+    ttnn_ms, ours_ms = map(min, zip(*runs, strict=True))
+    text = f"{ours_ms / ttnn_ms:.2f}x ({ours_ms:.0f} ms after ttnn's {ttnn_ms:.0f})"
+    report("the first call's imports", ours_ms / ttnn_ms, MAX_IMPORT_SHARE_OF_TTNN, text)
 
 
-def one_chip():
-    op = ops.get("matmul")
+def one_chip() -> None:
     with mmtune.mock.open("p150") as device:
-        import ttnn
-
-        for sizes in ((1024, 1024, 1024), (32, 4096, 4096), (2048, 4096, 14336), (512, 64, 512, 12, 12)):
-            a, b = op.operands(op.problem_type(*sizes), device, None)
-            plain, ours = in_turns(lambda: ttnn.matmul(a, b), lambda: mmtune.matmul(a, b))  # noqa: B023
-            text = f"{ours / plain:.2f}x ({ours:.1f} us against {plain:.1f}, {mmtune.explain(a, b).family})"
-            report(f"warm call, {'x'.join(map(str, sizes[:3]))}", ours / plain, 1.5, text)
-        times = []
-        specs = [each for each in map(spec.load, sorted(SWEEPS.glob("*.toml"))) if each.op is op]
-        for problem in (p for each in specs for p in each.problems[:60]):
-            try:
-                a, b, *_ = op.operands(op.concrete(problem, chip_of(device)), device, None)
-                start = time.perf_counter()
-                mmtune.explain(a, b, transpose_a=problem.transpose_a, transpose_b=problem.transpose_b)
-            except RuntimeError:  # too big for the chip
-                continue
-            times.append((time.perf_counter() - start) * 1e3)
-            a = b = None  # before the next operands come
-        middle = statistics.median(times)
-        report(f"first decision, median of {len(times)} (ms)", middle, 10, f"{middle:.1f}")
-        report("first decision, worst (ms)", max(times), 50, f"{max(times):.1f}")
+        for sizes in WARM_SIZES:
+            _warm_call(device, sizes)
+        times_ms = _first_decisions_ms(device)
+    median_ms = statistics.median(times_ms)
+    report(f"first decision, median of {len(times_ms)} (ms)", median_ms, MAX_MEDIAN_DECISION_MS, f"{median_ms:.1f}")
+    report("first decision, worst (ms)", max(times_ms), MAX_WORST_DECISION_MS, f"{max(times_ms):.1f}")
 
 
-def mesh():
-    """What mmtune adds to the ttnn calls of a warm plan, with the weight on the mesh and on the host."""
+def _warm_call(device: Device, sizes: tuple[int, ...]) -> None:
+    import ttnn
+
+    op = ops.get("matmul")
+    a, b = op.operands(op.problem_type(*sizes), device, None)
+    plain_us, ours_us = in_turns(lambda: ttnn.matmul(a, b), lambda: mmtune.matmul(a, b))
+    ratio = ours_us / plain_us
+    text = f"{ratio:.2f}x ({ours_us:.1f} us against {plain_us:.1f}, {mmtune.explain(a, b).family})"
+    report(f"warm call, {'x'.join(map(str, sizes[:3]))}", ratio, MAX_WARM_RATIO, text)
+
+
+def _first_decisions_ms(device: Device) -> list[float]:
+    op = ops.get("matmul")
+    specs = [each for each in map(spec.load, sorted(SWEEPS.glob("*.toml"))) if each.op is op]
+    times_ms = []
+    for problem in (problem for each in specs for problem in each.problems[:PROBLEMS_FROM_EACH_SPEC]):
+        a = b = None  # The last problem's operands make room for this one's.
+        try:
+            a, b, *_ = op.operands(op.concrete(problem, chip_of(device)), device, None)
+            start = time.perf_counter()
+            mmtune.explain(a, b, transpose_a=problem.transpose_a, transpose_b=problem.transpose_b)
+        except RuntimeError:  # It is too big for the chip.
+            continue
+        times_ms.append((time.perf_counter() - start) * 1e3)
+    return times_ms
+
+
+def mesh() -> None:
+    """Time what mmtune adds to the ttnn calls of a warm plan, with the weight on the mesh and on the host."""
     import torch
 
     with mmtune.mock.open("t3k") as device:
         import ttnn
 
-        w = torch.randn(1024, 1024).bfloat16()
-        x = ttnn.from_torch(w, layout=ttnn.TILE_LAYOUT, device=device, mesh_mapper=ttnn.ShardTensorToMesh(device, 1))
-        placed, issued = mmtune.place(w, like=x), []
-        real = {name: getattr(ttnn, name) for name in ("matmul", "reduce_scatter", "all_reduce", "all_gather")}
-        real["minimal_matmul"] = ttnn.experimental.minimal_matmul
-        with ExitStack() as stack:
-            for name, function in real.items():
-                owner = ttnn.experimental if name == "minimal_matmul" else ttnn
-                spy = partial(lambda f, *a, **k: issued.append(partial(f, *a, **k)) or f(*a, **k), function)
-                stack.enter_context(patch.object(owner, name, spy))
-            mmtune.matmul(x, placed)
-        calls = (lambda: [call() for call in issued], lambda: mmtune.matmul(x, placed), lambda: mmtune.matmul(x, w))
-        plain, ours, from_host = in_turns(*calls, repeats=20)
-        report(
-            "warm mesh plan, added (us)", ours - plain, 30, f"{ours - plain:.1f} ({ours / plain:.2f}x of {plain:.0f})"
+        on_host = torch.randn(1024, 1024).bfloat16()
+        mapper = ttnn.ShardTensorToMesh(device, 1)
+        x = ttnn.from_torch(on_host, layout=ttnn.TILE_LAYOUT, device=device, mesh_mapper=mapper)
+        placed = mmtune.place(on_host, like=x)
+        issued = _ttnn_calls_of(lambda: mmtune.matmul(x, placed))
+        plain_us, ours_us, from_host_us = in_turns(
+            lambda: [call() for call in issued],
+            lambda: mmtune.matmul(x, placed),
+            lambda: mmtune.matmul(x, on_host),
+            repeats=20,
         )
-        print(f"{'the same with a host weight':44} {from_host - plain:.1f} ({from_host / plain:.2f}x)")
+    text = f"{ours_us - plain_us:.1f} ({ours_us / plain_us:.2f}x of {plain_us:.0f})"
+    report("warm mesh plan, added (us)", ours_us - plain_us, MAX_MESH_ADDED_US, text)
+    print(f"{'the same with a host weight':44} {from_host_us - plain_us:.1f} ({from_host_us / plain_us:.2f}x)")
+
+
+def _ttnn_calls_of(run: Callable[[], object]) -> list[Callable[[], object]]:
+    """Run something once, and return the device ops that it issued, ready to be issued again."""
+    import ttnn
+
+    issued: list[Callable[[], object]] = []
+
+    def spy(function: Callable[..., object], *args: object, **keywords: object) -> object:
+        issued.append(partial(function, *args, **keywords))
+        return function(*args, **keywords)
+
+    functions = [(ttnn, name) for name in ("matmul", "reduce_scatter", "all_reduce", "all_gather")]
+    functions.append((ttnn.experimental, "minimal_matmul"))
+    with ExitStack() as stack:
+        for owner, name in functions:
+            stack.enter_context(patch.object(owner, name, partial(spy, getattr(owner, name))))
+        run()
+    return issued
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]]()
+    {"imports": imports, "one_chip": one_chip, "mesh": mesh}[sys.argv[1]]()
     sys.exit(bool(missed))

@@ -14,13 +14,12 @@ from problems import MATMUL, sample
 from mmtune import store
 from mmtune.errors import AccuracyError, InputError, NoConfigError
 from mmtune.learn import model
-from mmtune.measure import tune
 from mmtune.ops.base import to_json
 from mmtune.ops.chip import BOARDS
 from mmtune.ops.matmul import Problem, accuracy
 from mmtune.ops.matmul.candidate import MINIMAL, TWO_D
 from mmtune.plan import advice
-from mmtune.selector import picker, settings
+from mmtune.selector import picker, settings, tuned
 from mmtune.selector.artifact import entry_key
 
 P150, N150 = BOARDS["p150"], BOARDS["n150"]
@@ -179,10 +178,10 @@ def test_a_winner_from_before_the_budget_is_used_only_within_it(config, basis):
     swept = picker.decide(MATMUL, DECODE, P150, artifact)
     assert (swept.basis, "error_budget" in swept.reason) == (basis, basis == "predicted")
 
-    path = tune.entry_path(MATMUL, stored, P150)
+    path = tuned.entry_path(MATMUL, stored, P150)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(FACTS | {"format": 1, "config": config}))
-    cached = tune.decide(MATMUL, DECODE, P150, None)
+    cached = picker.decide(MATMUL, DECODE, P150)
     path.unlink()
     assert cached.basis == basis
 

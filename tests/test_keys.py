@@ -9,11 +9,10 @@ from problems import MATMUL
 from mmtune import ops
 from mmtune.errors import InputError
 from mmtune.files import cache_folder, digest
-from mmtune.measure import tune
 from mmtune.ops.base import to_json
 from mmtune.ops.chip import BOARDS
 from mmtune.ops.matmul import Problem
-from mmtune.selector import artifact, picker, settings
+from mmtune.selector import artifact, picker, settings, tuned
 
 N300, T3K = BOARDS["n300"], BOARDS["t3k"]
 PROBLEM = Problem(512, 512, 512)
@@ -36,13 +35,13 @@ def test_a_collectives_winner_stays_with_its_board():
 
 @pytest.mark.parametrize("released", [False, True])
 def test_a_tuned_winner_serves_the_same_hardware(released):
-    path = tune.entry_path(MATMUL, PROBLEM, N300)
+    path = tuned.entry_path(MATMUL, PROBLEM, N300)
     if released:
         folder = f"matmul-t3k-{digest(T3K.key, MATMUL.fingerprint())}"
         path = cache_folder() / "tuned" / folder / f"{digest(to_json(PROBLEM.with_fixed_precision()))}.json"
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(FACTS | {"format": 1, "config": {"family": "default"}}))
-    bases = [tune.decide(MATMUL, PROBLEM, chip, None).basis for chip in (T3K, replace(T3K, grid_y=6))]
+    bases = [picker.decide(MATMUL, PROBLEM, chip).basis for chip in (T3K, replace(T3K, grid_y=6))]
     path.unlink()
     assert bases[0] == "measured" != bases[1]
 

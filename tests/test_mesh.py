@@ -1,6 +1,5 @@
 """Every pair of placements and every plan: ttnn accepts each call, and the values are torch.matmul's."""
 
-import copy
 import itertools
 import math
 import random
@@ -15,10 +14,20 @@ from mmtune.errors import AccuracyError, InputError, LabelError
 from mmtune.ops import resources
 from mmtune.ops.base import to_json
 from mmtune.ops.chip import chip_of, stand_in
+from mmtune.plan import planner
+from mmtune.plan.placement import COLUMNS, PARTIAL, REPLICATE
 
 pytestmark = [pytest.mark.mesh, pytest.mark.card]
 REDUCTIONS = ("reduce_scatter", "all_reduce")
 needs_fabric = pytest.mark.skipif(stand_in() == "simulator", reason="the simulator has no fabric")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def l1_is_left_whole(device):
+    """Cached collectives keep their semaphores in L1, which would leave it in pieces for the tests of other files."""
+    yield
+    resources.release(device)
+    device.clear_program_cache()
 
 
 def values(*shape):
@@ -42,7 +51,7 @@ def placed(ttnn, device, tensor, dims, dtype=None):
 
 
 def assert_is(shadow, tensor, expected):
-    """Every chip holds the share of `expected` that the tensor's label says it does."""
+    """Every chip holds the share of `expected` that the tensor's topology says it does."""
     topology = tensor.tensor_topology()
     coordinates = itertools.product(*map(range, topology.distribution_shape()))
     for chip, coordinate in zip(shadow.chips(tensor), coordinates, strict=True):
@@ -66,8 +75,8 @@ def pairs(device, a_dims, b_dims):
 @pytest.mark.sim
 @pytest.mark.parametrize("batched_b", [False, True])
 def test_every_plan_for_every_pair_of_placements(ttnn, device, shadow, batched_b):
-    from mmtune.plan import planner as plan
-    from mmtune.runtime import api
+    from mmtune import api
+    from mmtune.runtime.call import Runnable
 
     chips = device.get_num_devices()
     size = 32 * min(chips, 8)
@@ -80,15 +89,14 @@ def test_every_plan_for_every_pair_of_placements(ttnn, device, shadow, batched_b
     for a_dims, b_dims in pairs(device, (None, -3, -2, -1), (-3, "host") if batched_b else (None, -2, -1, "host")):
         x, w = placed(ttnn, device, a, a_dims), placed(ttnn, device, b, b_dims)
         try:
-            call = copy.copy(api.call_for(x, w)[0])
+            call, _ = api.planned(x, w)
         except InputError as error:
             assert stand_in() == "simulator" and "FABRIC_1D" in str(error)
             continue
         assert_is(shadow, mmtune.matmul(x, w), expected)
-        for each in plan.plans(call.request):
-            call.use(each)
+        for plan in planner.plans(call.request):
             with shadow.briefly():
-                assert_is(shadow, call.run(x, w, None, device, keep=False), expected)
+                assert_is(shadow, Runnable(call.request, plan).run(x, w, None, device, keep=False), expected)
             ran += 1
     assert ran >= 8
 
@@ -135,7 +143,7 @@ def test_the_result_goes_where_it_is_asked_to(ttnn, device, shadow, where):
 
 
 @needs_fabric
-def test_repeated_calls_follow_the_labels_and_the_keywords(ttnn, device, shadow):
+def test_repeated_calls_follow_the_topologies_and_the_keywords(ttnn, device, shadow):
     """Each chip holds the same shapes in every case."""
     n, one, row = device.get_num_devices(), values(64, 64), values(64)
     tall, wide = values(64 * n, 64), values(64, 64 * n)
@@ -182,7 +190,7 @@ def test_sizes_that_do_not_divide_vectors_and_torch_results(ttnn, device, shadow
 
 
 @needs_fabric
-def test_a_false_label_is_refused_and_can_be_overridden(ttnn, device, shadow):
+def test_a_false_topology_is_refused_and_can_be_overridden(ttnn, device, shadow):
     x, up, down = values(1, 1, 32, 64), values(64, 512), values(512, 32)
     hidden = ttnn.matmul(placed(ttnn, device, x, (None, None)), placed(ttnn, device, up, (None, -1)))
     w = placed(ttnn, device, down, (None, -2))
@@ -190,9 +198,8 @@ def test_a_false_label_is_refused_and_can_be_overridden(ttnn, device, shadow):
         mmtune.matmul(hidden, w)
     assert_is(shadow, mmtune.matmul(hidden, w, placements=((None, -1), None)), x.float() @ up.float() @ down.float())
     assert_is(shadow, mmtune.redistribute(hidden, "replicate", source=(None, -1)), x.float() @ up.float())
-    from mmtune.runtime import mesh
-
-    w.update_tensor_topology(mesh.topology((None, -1), 4, tuple(device.shape)))
+    of_rank_4 = placed(ttnn, device, values(1, 1, 32, 512), (None, -1))
+    w.update_tensor_topology(of_rank_4.tensor_topology())
     with pytest.raises(LabelError, match="no dim 3"):
         mmtune.matmul(values(32, 512), w)
 
@@ -270,13 +277,12 @@ def test_a_fused_op_is_picked_only_when_measured_and_only_on_a_ring(
 
 def run_with_roles(roles, a, b, **keywords):
     """Run the plan that splits the product in this way, whether or not it is the best."""
-    from mmtune.plan import planner as plan
-    from mmtune.runtime import api
+    from mmtune import api
+    from mmtune.runtime.call import Runnable
 
-    call, device = api.call_for(a, b, **keywords)
-    call = copy.copy(call)
-    call.use(next(each for each in plan.plans(call.request) if each.roles == roles))
-    return call.run(a, b, None, device)
+    call, device = api.planned(a, b, **keywords)
+    plan = next(each for each in planner.plans(call.request) if each.strategy.split.roles == roles)
+    return Runnable(call.request, plan).run(a, b, None, device, keep=False)
 
 
 def split_on_k(ttnn, device, M, N, dtype=None):
@@ -289,11 +295,9 @@ def split_on_k(ttnn, device, M, N, dtype=None):
 @needs_fabric
 @pytest.mark.parametrize(("N", "where"), [(256, "replicate"), (256, (None, -1)), (7, "replicate")])
 def test_fp32_accumulation_reaches_the_sum_over_chips(ttnn, device, shadow, N, where):
-    from mmtune.plan.placement import PARTIAL
-
     x, w, expected = split_on_k(ttnn, device, 32, N)
     compute = ttnn.WormholeComputeKernelConfig(math_fidelity=ttnn.MathFidelity.HiFi2, fp32_dest_acc_en=True)
-    out = run_with_roles((None, PARTIAL), x, w, compute_kernel_config=compute, out_placement=where)
+    out = run_with_roles((REPLICATE, PARTIAL), x, w, compute_kernel_config=compute, out_placement=where)
     assert_is(shadow, out, expected)
     (keywords,) = [keywords for name, keywords in shadow.calls if name in (*REDUCTIONS, "sum")]
     assert keywords["compute_kernel_config"].fp32_dest_acc_en
@@ -321,7 +325,7 @@ def test_block_floats_are_not_cut_or_joined_inside_a_tile(ttnn, device, shadow):
     assert_is(shadow, gathered, ragged)
 
     shadow.calls.clear()
-    out = run_with_roles((None, -1), x, w, out_placement="replicate")
+    out = run_with_roles((REPLICATE, COLUMNS), x, w, out_placement="replicate")
     assert_is(shadow, out, values(32, 64).float() @ ragged.float())
     assert out.dtype == ttnn.bfloat8_b
     assert [keywords["dtype"] for name, keywords in shadow.calls if name.endswith("matmul")] == [ttnn.bfloat16]

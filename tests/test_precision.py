@@ -1,6 +1,7 @@
 """The runtime and the planner keep a product's accuracy: max_error, block floats, padding, and sums over chips."""
 
 import math
+import re
 from dataclasses import replace
 
 import pytest
@@ -8,14 +9,14 @@ import torch
 
 import mmtune
 from mmtune import ops
-from mmtune.checks import plan_op
 from mmtune.errors import AccuracyError, InputError
 from mmtune.ops.chip import board_named
+from mmtune.ops.dtypes import DType
 from mmtune.ops.matmul import Problem, budget
-from mmtune.plan import limits
-from mmtune.plan import planner as plan
-from mmtune.plan.placement import PARTIAL, REPLICATED, Mesh
-from mmtune.plan.planner import Operand, Request
+from mmtune.plan import limits, named, planner
+from mmtune.plan.placement import COLUMNS, PARTIAL, REPLICATE, Mesh
+from mmtune.plan.request import Operand, Request, Source
+from mmtune.selector import picker
 
 
 def values(*shape):
@@ -39,12 +40,19 @@ def padded(ttnn, device, tensor, padded_shape):
 
 
 def plans_for(problem, a_on, b_on, out_on=None, board="t3k", shape=(1, 8)):
-    mesh = plan_op.board_mesh(board_named(board), shape, ring=False)
-    return plan.plans(plan_op.request_named(problem, mesh, a_on, b_on, out_on))
+    mesh = named.board_mesh(board_named(board), shape, ring=False)
+    return planner.plans(named.request_named(problem, mesh, a_on, b_on, out_on))
 
 
-def kinds(chosen):
-    return [move.kind for move, _ in chosen.moves["out"]]
+def roles(plan):
+    return plan.strategy.split.roles
+
+
+def collectives_in(plan):
+    """List the reductions and gathers in a plan's code, in order."""
+    return re.findall(
+        r"ttnn\.(?:experimental\.)?(all_reduce|reduce_scatter|all_gather|sum)(?:_async)?\(", plan.decision.code
+    )
 
 
 @pytest.mark.device
@@ -158,15 +166,15 @@ def test_a_block_float_result_is_rounded_after_it_is_rearranged(ttnn, device, sh
     [("BFLOAT16", "BFLOAT16", True), ("BFLOAT8_B", "BFLOAT16", False), ("BFLOAT16", "BFLOAT8_B", False)],
 )
 def test_block_floats_never_take_the_swapped_route(dtype, out_dtype, swaps):
-    a, b = Operand((1, 64, 64), dtype), Operand((8, 64, 64), dtype)
-    found = plan.plans(Request(Mesh(board_named("p150")), a, b, fields=(("out_dtype", out_dtype),)))
-    assert any(each.route.swapped for each in found) == swaps
+    a, b = Operand((1, 64, 64), DType(dtype)), Operand((8, 64, 64), DType(dtype))
+    found = planner.plans(Request(Mesh(board_named("p150")), a, b, out_dtype=DType(out_dtype)))
+    assert any(each.strategy.route.swapped for each in found) == swaps
 
 
 @pytest.mark.parametrize("b_on", ["replicate", "host"])
 def test_a_plan_that_cuts_a_block_float_inside_a_tile_is_in_bf16_and_the_last_resort(b_on):
     found = plans_for(Problem(32, 64, 8 * 1000, b_dtype="bfp8"), "replicate", b_on)
-    splits_n = [each for each in found if -1 in each.roles]
+    splits_n = [each for each in found if COLUMNS in roles(each)]
     assert {each.decision.problem.b_dtype for each in splits_n} == {"BFLOAT16"}
     assert found[0].decision.problem.b_dtype == "BFLOAT8_B"
 
@@ -188,37 +196,39 @@ def test_a_sum_over_chips_counts_towards_the_error():
     found = plans_for(replace(problem, max_error=limit), "K", "K")
     assert found[0].decision.predicted_error <= limit
     for each in found:
-        if PARTIAL in each.roles:
-            assert each.over_budget and each.decision.predicted_error > limits.sum_error(8, "BFLOAT16")
-    assert PARTIAL not in found[0].roles
+        if PARTIAL in roles(each):
+            assert each.over_budget and each.decision.predicted_error > limits.sum_error(8, DType.BFLOAT16)
+    assert PARTIAL not in roles(found[0])
 
 
 def test_operands_that_are_split_on_k_are_summed_where_they_lie():
     problem = Problem(32, 2048, 4096, fidelity="HiFi3", fp32_dest_acc=True)
     chosen = plans_for(problem, "K", "K")[0]
-    assert chosen.roles == (None, PARTIAL)
+    assert roles(chosen) == (REPLICATE, PARTIAL)
     assert chosen.decision.predicted_error > budget.limit(problem, board_named("t3k"))
 
 
 def test_a_tighter_limit_changes_the_pick_and_not_the_problem():
-    problem = Problem(2048, 2048, 2048)
-    first = plan.plans(Request(Mesh(board_named("p150")), *[Operand((2048, 2048), "BFLOAT16")] * 2))[0].decision
-    closer = limits.within(first, 1e-6)
+    problem = Problem(4096, 4096, 4096)
+    operand = Operand((4096, 4096), DType.BFLOAT16)
+    first = planner.best(Request(Mesh(board_named("p150")), operand, operand)).decision
     op = ops.get("matmul")
+    closer = picker.decide(op, first.problem, first.chip, error_limit=1e-6)
     least = op.error(problem, first.chip, op.space(problem, first.chip)).min()
     assert closer.problem == first.problem
-    assert closer.predicted_error <= limits.NEARLY_AS_ACCURATE * least
+    assert closer.predicted_error <= picker.NEARLY_AS_ACCURATE * least < first.predicted_error
 
 
-@pytest.mark.parametrize(("N", "parts"), [(1024, ["reduce_scatter", "all_gather"]), (33, ["gather_and_sum"])])
+@pytest.mark.parametrize(("N", "parts"), [(1024, ["reduce_scatter", "all_gather"]), (33, ["all_gather", "sum"])])
 def test_no_all_reduce_along_32_chips(N, parts):
     found = plans_for(Problem(1, 1024, N, fidelity="HiFi2"), "K", "K", "replicate", "galaxy", (1, 32))
-    assert [kinds(each) for each in found if PARTIAL in each.roles] == [parts]
+    assert [collectives_in(each) for each in found if PARTIAL in roles(each)] == [parts]
     op = ops.get("collective")
     assert not len(op.space(op.problem_type(65536, 32, "all_reduce"), board_named("galaxy")))
 
 
 @pytest.mark.parametrize(("N", "sharded"), [(32_768, True), (64_128, False)])
 def test_wormhole_gets_no_very_wide_dram_shards(N, sharded):
-    a, b = Operand((32, 4096), "BFLOAT16", placement=REPLICATED), Operand((4096, N), "BFLOAT8_B", placement=None)
-    assert plan.plans(Request(Mesh(board_named("n150")), a, b))[0].decision.problem.b.sharded == sharded
+    a = Operand((32, 4096), DType.BFLOAT16)
+    b = Operand((4096, N), DType.BFLOAT8_B, Source.TTNN_ON_HOST, placement=None)
+    assert planner.plans(Request(Mesh(board_named("n150")), a, b))[0].decision.problem.b.sharded == sharded

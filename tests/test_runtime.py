@@ -10,6 +10,7 @@ from problems import MATMUL, call, loaded, one_of_each_family, sample
 import mmtune
 from mmtune.errors import FallbackError, FallbackWarning, NoConfigError
 from mmtune.measure import gate
+from mmtune.ops import resources
 from mmtune.ops.base import to_json
 from mmtune.ops.chip import chip_of
 from mmtune.ops.matmul import Problem
@@ -96,7 +97,7 @@ def test_throttling_is_part_of_the_problem_and_so_of_its_timing_and_its_code(ttn
     assert [keywords["compute_kernel_config"].throttle_level for _, keywords in shadow.calls[-2:]] == [level] * 2
 
 
-def test_a_pick_stays_until_it_no_longer_fits(ttnn, device):
+def test_a_pick_stays_while_it_fits_and_returns_when_it_fits_again(ttnn, device):
     a, b = operands(device, 4096, 4096, 4096)
     mmtune.matmul(a, b)
     first, programs = mmtune.explain(a, b), device.num_program_cache_entries()
@@ -109,18 +110,33 @@ def test_a_pick_stays_until_it_no_longer_fits(ttnn, device):
     second = mmtune.explain(a, b)
     assert second.config != first.config
     del most, a_little
-    assert mmtune.explain(a, b) is second
+    assert mmtune.explain(a, b) is first
 
 
 def test_a_repeated_call_is_not_worked_out_again(ttnn, device, monkeypatch):
-    from mmtune.runtime import api
-
     a, b = operands(device, 64, 64, 96)
     keywords = [{}, {"core_grid": ttnn.CoreGrid(x=2, y=2)}, {"out_placement": "replicate"}]
     for each in keywords:
         mmtune.matmul(a, b, **each)
-    monkeypatch.setattr(api, "run", None)
+    monkeypatch.setattr("mmtune.runtime.product.run", None)
     assert [tuple(mmtune.matmul(*operands(device, 64, 64, 96), **each).shape) for each in keywords] == [(1, 64, 96)] * 3
+
+
+def test_a_full_cache_drops_the_call_that_was_least_recently_used(ttnn, device, monkeypatch):
+    monkeypatch.setattr("mmtune.runtime.cache.MAX_CALLS", 2)
+    used, unused, new = (operands(device, rows, 64, 64) for rows in (32, 64, 96))
+    used_before, unused_before = mmtune.explain(*used), mmtune.explain(*unused)
+    mmtune.matmul(*used)
+    mmtune.explain(*new)
+    assert mmtune.explain(*used) is used_before
+    assert mmtune.explain(*unused) is not unused_before
+
+
+def test_sizes_in_the_same_tiles_share_one_search(ttnn, device):
+    picker._search.cache_clear()
+    decisions = [mmtune.explain(*operands(device, rows, 512, 512)) for rows in range(993, 1025)]
+    assert [decision.problem.M for decision in decisions] == list(range(993, 1025))
+    assert picker._search.cache_info().misses == 1
 
 
 def test_a_hole_above_an_l1_tensor_is_not_counted_as_free(ttnn, device):
@@ -244,7 +260,7 @@ def test_the_gate_sees_that_a_mock_board_computes_nothing(ttnn, device):
 
 
 def test_recording_gives_a_spec_with_counts_and_adds_to_an_earlier_one(ttnn, device, tmp_path, monkeypatch):
-    from mmtune.runtime import local, record
+    from mmtune.runtime import record
     from mmtune.sweep import spec
 
     monkeypatch.setenv("MMTUNE_RECORD", str(tmp_path / "met.toml"))
@@ -257,7 +273,7 @@ def test_recording_gives_a_spec_with_counts_and_adds_to_an_earlier_one(ttnn, dev
             call(ttnn, problem, MATMUL.operands(problem, device, None))
         record.save()
         record._unsaved.clear()
-        local.forget()
+        resources.release(device)
     assert spec.load(tmp_path / "met.toml").problems == [each.with_fixed_precision() for each in problems]
     assert [line for line in (tmp_path / "met.toml").read_text().splitlines() if "calls" in line] == [
         "calls = 4",

@@ -141,11 +141,8 @@ def test_nothing_passes_without_a_baseline(faulty, monkeypatch):
 
 TUNE = """
 from concurrent.futures import ThreadPoolExecutor
-from mmtune import ops
-from mmtune.ops.chip import CPU
-from mmtune.measure import tune
-op = ops.get("faulty")
-decisions = list(ThreadPoolExecutor(3).map(lambda _: tune.decide(op, op.problem_type(5), CPU, None), range(3)))
+import mmtune
+decisions = list(ThreadPoolExecutor(3).map(lambda _: mmtune.select("faulty", 5).decision, range(3)))
 print(*{(d.basis, d.config["knob"]) for d in decisions})
 """
 
@@ -212,10 +209,10 @@ def test_a_failure_outlasts_a_merge_but_not_a_build_that_mends_it(cli, faulty, t
 
 @pytest.mark.parametrize("damage", [{}, {"config": None}, {"config": {"knib": 1}}, {"noise": None}, {"timed": "x"}])
 def test_a_damaged_tune_entry_counts_as_none(faulty, tmp_path, monkeypatch, damage):
-    from mmtune.measure import tune
     from mmtune.ops.chip import CPU
+    from mmtune.selector import tuned
 
     op, path = ops.get("faulty"), tmp_path / "entry.json"
     entry = {"config": {"knob": 1}, "time_ns": 5.0, "noise": 0.01, "ties": 0, "timed": 6, "space_size": 8}
     path.write_text(json.dumps({"format": 1} | entry | damage))
-    assert tune._read(path, op, op.problem_type(8), CPU) == (None if damage else entry)
+    assert tuned._read(path, op, op.problem_type(8), CPU) == (None if damage else entry)

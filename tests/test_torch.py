@@ -81,10 +81,9 @@ def test_torchs_own_samples(ttnn, device, shadow):
 
 
 def test_every_route_for_a_broadcast(ttnn, device, shadow):
-    import copy
-
-    from mmtune.plan import planner as plan
-    from mmtune.runtime import api
+    from mmtune import api
+    from mmtune.plan import planner
+    from mmtune.runtime.call import Runnable
 
     for sizes, routes, repeats in (
         (([40, 64], [3, 64, 96]), 2, 0),
@@ -93,13 +92,14 @@ def test_every_route_for_a_broadcast(ttnn, device, shadow):
     ):
         a, b = map(torch.randn, sizes)
         x, w = (put(ttnn, device, t, "tiled") for t in (a, b))
-        call = copy.copy(api.call_for(x, w)[0])
-        plans = plan.plans(call.request)
+        call, _ = api.planned(x, w)
+        plans = planner.plans(call.request)
         assert len(plans) == routes
         for each in plans:
-            call.use(each)
-            torch.testing.assert_close(read(shadow, call.run(x, w, None, device)), a @ b, atol=1e-4, rtol=1e-4)
-            assert each.route.a.is_repeated + each.route.b.is_repeated == repeats
+            out = Runnable(call.request, each).run(x, w, None, device, keep=False)
+            torch.testing.assert_close(read(shadow, out), a @ b, atol=1e-4, rtol=1e-4)
+            route = each.strategy.route
+            assert route.a.is_repeated + route.b.is_repeated == repeats
 
 
 def test_out_dtypes_and_errors(ttnn, device, shadow):
@@ -149,7 +149,9 @@ def test_a_bias_goes_with_a_batched_b_under_any_keywords(ttnn, device, shadow, w
         torch.testing.assert_close(read(shadow, out), (a @ b.mT + bias).relu(), atol=1e-4, rtol=1e-4)
         assert out.memory_config() == keywords.get("memory_config", ttnn.DRAM_MEMORY_CONFIG)
         assert out.dtype == keywords.get("dtype", ttnn.float32)
-    assert "add the bias" in mmtune.explain(x, w, bias=row).code.splitlines()[0]
+    decision = mmtune.explain(x, w, bias=row)
+    assert decision.steps[-1].name == "add the bias"
+    assert "ttnn.add(" in decision.code
 
 
 def test_a_thousand_calls_leave_the_allocator_where_it_was(ttnn, device):

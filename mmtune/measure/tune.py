@@ -38,7 +38,7 @@ def _timed_winner(op: Op[Any], problem: Any, device: Device) -> tuned.Winner:
     artifact = settings.artifact_for(op.name, chip.arch) or ranker.untrained(op, chip.arch)
     candidates = picker.allowed(op, problem, chip, op.candidates(problem, chip), artifact.denied_for(problem, chip))
     ranking = ranker.rank(op, artifact, problem, chip, candidates)
-    search = Search(ranking, _measure(bench, ranking), MAX_CONFIGS).run("quick")
+    search = Search(ranking, _measure(bench, ranking), MAX_CONFIGS, op=op).run("quick")
     if not search.leaders():
         raise RuntimeError(f"no config for {problem} passed the correctness gate")
     timed = [(op.decode(ranking.candidates.row(index)), search.samples[index]) for index in search.leaders()]

@@ -17,7 +17,7 @@ from mmtune.ops.table import divisors
 from mmtune.ops.tensors import DRAM, TILE, memory_named
 from mmtune.plan import placement as placing
 from mmtune.plan import planner, tensor_plans
-from mmtune.plan.placement import COLUMNS, REPLICATE, ROWS
+from mmtune.plan.placement import COLUMNS, REPLICATE, ROWS, AxisPlacement
 from mmtune.plan.product import product_of
 from mmtune.plan.request import Request, Source
 from mmtune.plan.steps import copy_ns
@@ -193,7 +193,8 @@ def _other_placement_of_b(request: Request, before_ns: float) -> list[Advice]:
     mesh = request.mesh
     if b.source is not Source.DEVICE or len(b.shape) < 2:
         return []
-    choices = [[REPLICATE, COLUMNS, ROWS] if chips > 1 else [REPLICATE] for chips in mesh.shape]
+    on_a_long_axis: list[AxisPlacement] = [REPLICATE, COLUMNS, ROWS]
+    choices = [on_a_long_axis if chips > 1 else [REPLICATE] for chips in mesh.shape]
     times_ns = {
         placement: _time_ns(replace(request, b=replace(b, placement=placement)))
         for placement in itertools.product(*choices)

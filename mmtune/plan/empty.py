@@ -1,4 +1,4 @@
-"""The plan for a product with an empty operand. A sum of nothing is zero, to which a bias and activation still apply."""
+"""The plan for a product with an empty operand. It is all zeros, to which a bias and an activation still apply."""
 
 from mmtune.errors import InputError
 from mmtune.ops.calls import DEVICE, OUT, Line, call

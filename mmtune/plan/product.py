@@ -121,7 +121,7 @@ def _weight_dtype(request: Request) -> DType:
 def _matrix(name: str, operand: Operand, dtype: DType, transposed: bool) -> Matrix:
     if len(operand.shape) == 1:
         return Matrix(name, operand, (1, *operand.shape), dtype, transposed)
-    # The host's transpose saves the device one. A block float shares exponents along rows, so it would be rounded again.
+    # The host's transpose saves the device one, but would round a block float again: its rows share exponents.
     if transposed and operand.placement is None and not operand.dtype.is_block_float:
         *batch, height, width = operand.shape
         return Matrix(name, operand, (*batch, width, height), dtype, transposed_on_host=True)

@@ -1,7 +1,7 @@
 """A matmul problem: everything about a call that the tuner may not change."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from numbers import Real
 from typing import NamedTuple
@@ -62,7 +62,7 @@ class Problem:
     packer_l1_acc: bool | None = None
     dst_full_sync: bool = False
     math_approx: bool = False
-    core_grid: str = ""
+    core_grid: str = field(default="", metadata={"example": "8x4"})
     """Such as 8x4: the cores that the pick is confined to."""
     open_precision: bool = False
     """The caller gave no compute config. The fields above hold the plain call's, and a candidate may change them."""
