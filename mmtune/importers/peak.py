@@ -35,4 +35,4 @@ def _floors_ns(cases: Sequence[Case]) -> Array:
     candidates = ops.Table.of_rows(op.params, [op.encode(case.problem, case.chip, case.config) for case in cases])
     work = op.work(ops.Table(**fact_columns) | candidates)
     estimate = ranker.estimate(op, ranker.untrained(op, arch), arch, work)
-    return np.asarray(getattr(estimate, "floor_ns", 0))
+    return np.asarray(op.floor_ns(estimate))

@@ -82,9 +82,9 @@ def with_predictions(data: Dataset, predicted: Array, estimated: Array, on_clock
         predicted_ns=predicted,
         # What the source's clock would show: the only figure that can be held against a host timing.
         on_clock_ns=on_clock,
-        ours=preference(data.x, predicted),
+        ours=preference(data.op, data.x, predicted),
         physics=estimated,
-        explicit=np.broadcast_to(getattr(data.x, "is_default", 0), len(data)) == 0,
+        explicit=~data.op.is_default(data.x),
         safe=pl.Series(_safe(data)),
     )
 

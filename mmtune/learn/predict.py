@@ -51,7 +51,7 @@ def predict(path: Path, artifact: Path | None) -> tuple[str, Counter[str]]:
                 raise InputError(f"the artifact is not for {case.chip.arch}")
             ops.get(case.op).encode(case.problem, case.chip, case.config)
         except InputError as error:
-            unscored[f"where {str(error).split(';')[0]}"] += 1
+            unscored[f"where {error.cause}"] += 1
             continue
         problems.setdefault((case.op, case.problem, case.chip), {})[index] = case
         contests.setdefault(row.text("problem_id") or (case.problem, case.chip), []).append(index)
@@ -98,7 +98,7 @@ def _scores(op: Op[Any], cases: list[tables.Case], artifact_path: Path | None) -
     rules = [rule for rule in op.rules if rule.kind == "hazard" or rule.name in op.plain_rules]
     unsafe = ~np.all([np.broadcast_to(rule.holds(problem, chip, given), len(given)) for rule in rules], axis=0)
     unsafe = unsafe | ~picker.spared(op, problem, chip, given, denied)
-    preference = ranker.preference(given, time_ns)
+    preference = ranker.preference(op, given, time_ns)
 
     errors = op.error(problem, chip, given)
 

@@ -132,7 +132,7 @@ def _summary(tensor: AnyTensor) -> Hashable:
         return volume if tensor.device() is not None else ("on the host", volume)
     if operands.is_torch(tensor):
         return tensor.shape, tensor.dtype, tensor.layout, tensor.is_cpu
-    return None if tensor is None else type(tensor)
+    return None if tensor is None else type(tensor).__qualname__
 
 
 def _spec(tensor: AnyTensor) -> object:

@@ -203,8 +203,8 @@ def _has_extra_padding(tensor: Tensor) -> bool:
     """Tell whether the tensor is padded past the next tile, as `ttnn.tilize_with_val_padding` can leave it."""
     if tensor.volume() == tensor.logical_volume():
         return False
-    *batch, height, width = (1, 1, *tensor.shape)
-    *padded_batch, padded_height, padded_width = (1, 1, *tensor.padded_shape)
+    *batch, height, width = [1, 1, *map(int, tensor.shape)]
+    *padded_batch, padded_height, padded_width = [1, 1, *map(int, tensor.padded_shape)]
     tile_height, tile_width = tensor.tile.tile_shape if tensor.layout == ttnn.TILE_LAYOUT else (TILE, TILE)
     return bool(
         padded_height >= height + tile_height

@@ -55,13 +55,13 @@ def corrected(op: Op[Any], artifact: Artifact, x: Table, estimate: Table, distan
     # Far from the data the physics is the better guide, if the op has any.
     trust = np.clip((FAR - distances) / (FAR - NEAR), 0, 1) if op.constants else 1
     correction = artifact.trees(feature_matrix(op, artifact.features, x, estimate))
-    time_ns: Array = np.maximum(estimate.time_ns * np.exp(trust * correction), getattr(estimate, "floor_ns", 0))
+    time_ns: Array = np.maximum(estimate.time_ns * np.exp(trust * correction), op.floor_ns(estimate))
     return time_ns
 
 
-def preference(candidates: Table, time_ns: Array) -> Array:
+def preference(op: Op[Any], candidates: Table, time_ns: Array) -> Array:
     """What candidates are ordered by: predicted time, with the default's margin."""
-    return np.where(getattr(candidates, "is_default", 0), (1 - DEFAULT_MARGIN) * time_ns, time_ns)
+    return np.where(op.is_default(candidates), (1 - DEFAULT_MARGIN) * time_ns, time_ns)
 
 
 @dataclass(frozen=True)
@@ -79,11 +79,11 @@ def rank(op: Op[Any], artifact: Artifact, problem: Any, chip: Chip, candidates: 
     x = op.work(Table(**op.facts(problem, chip)) | candidates)
     terms = estimate(op, artifact, chip.arch, x)
     far = distance(artifact, chip.arch, op.position(problem))
-    listed = np.full(len(candidates), not op.constants) | (getattr(candidates, "is_default", 0) > 0)
+    listed = np.full(len(candidates), not op.constants) | op.is_default(candidates)
     listed[np.argsort(terms.time_ns, kind="stable")[:SHORTLIST]] = True
     if not whole:
         rows = np.flatnonzero(listed)
         candidates, x, terms, listed = candidates.take(rows), x.take(rows), terms.take(rows), listed[rows]
     time_ns = corrected(op, artifact, x, terms, far)
-    order = np.lexsort((terms.time_ns, preference(candidates, time_ns), ~listed))
+    order = np.lexsort((terms.time_ns, preference(op, candidates, time_ns), ~listed))
     return Ranking(candidates.take(order), time_ns[order], terms.take(order), far)

@@ -51,8 +51,9 @@ def estimate(x: Table, k: Table) -> Table:
         is_tall=x.is_tall,
         drifts=x.drifts,
     )
-    pipelines = {False: partial(_ttnn_matmul_blocks, k), True: partial(_minimal_matmul_blocks, k)}
-    block = by_case(stages, x.is_minimal, pipelines)
+    block = by_case(
+        stages, x.is_minimal, {False: partial(_ttnn_matmul_blocks, k), True: partial(_minimal_matmul_blocks, k)}
+    )
 
     # However well a later block overlaps, it still needs all its loads of A, and its time in DRAM.
     later = blend(BLOCK_NORM_FACTOR * k.step_overlap, block.later, x.steps * a.cycles, dram_block)
