@@ -116,6 +116,9 @@ def pasted(ttnn, device, code, a, b, bias=None):
 
 def check_code_is_the_call(ttnn, device, a, b, bias=None, **keywords):
     """Hold the code against the first call. Returns the decision, and the record of that call."""
+    from mmtune.runtime.mesh import mesh_of
+
+    mesh_of(device)  # Once for each device, a probe tensor asks ttnn which axes are rings.
     with recording(ttnn) as explaining:
         decision = mmtune.explain(a, b, bias=bias, **keywords)
     assert explaining.calls == []
