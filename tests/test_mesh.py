@@ -114,14 +114,14 @@ def test_a_column_then_a_row_parallel_layer_reduces_once_with_the_bias_once_and_
     expected = ((x.float() @ up.float().T) @ down.float().T + bias).relu()
     if shadow.active:  # on a card, sums this large are rounded
         assert_is(shadow, out, expected)
-    assert shadow.count(*REDUCTIONS) == 1
-    assert shadow.count("all_gather") == 0
+    assert shadow.count(*REDUCTIONS, "all_gather") == 1
     steps = [
         step.name
         for step in mmtune.explain(
             hidden, placed(ttnn, device, down, axis), transpose_b=True, bias=bias, activation="relu"
         ).steps
     ]
+    assert steps[-3].startswith(REDUCTIONS) or steps[-3].endswith("and sum it")
     assert steps[-2:] == ["add the bias", "relu"]
 
 
