@@ -20,7 +20,7 @@ PENDING_SUFFIX = ".pending"
 FAILED = ("wrong", "hang", "crash")
 """The statuses that deny a config. One that is merely `inaccurate` may suit a caller with another budget."""
 CHIP_COLUMNS = ("board", "arch", "grid_x", "grid_y", "dram_banks", "l1_bytes")
-SCHEMA: dict[str, Any] = {
+SCHEMA: dict[str, pl.DataType | type[pl.DataType]] = {
     "format": pl.Int16,
     "id": pl.String,
     "op": pl.String,
@@ -160,26 +160,38 @@ def _read_unless_merged(path: Path) -> pl.DataFrame:
 
 
 def read(paths: Sequence[Path], op: str | None = None) -> pl.DataFrame:
-    """The rows in these files and folders, each once and in a fixed order. Raises InputError if there are none."""
-    if absent := [path for path in paths if not path.exists()]:
-        raise InputError(f"there is no {absent[0]}; name a folder that `mmtune sweep` or `mmtune import` wrote")
-    files = [file for path in paths for file in (files_in(path) if path.is_dir() else [path])]
+    """Read the rows in these files and folders, each once and in a fixed order. Raises InputError if there are none."""
+    files: list[Path] = []
+    for path in paths:
+        if not path.exists():
+            raise InputError(f"there is no {path}; name a folder that `mmtune sweep` or `mmtune import` wrote")
+        if path.is_dir():
+            files += files_in(path)
+        else:
+            files.append(path)
+
     rows = pl.concat([frame([]), *map(_read_unless_merged, files)])
-    rows = rows.filter(pl.col("op") == op) if op else rows
+    wanted = "measurements"
+    if op:
+        rows = rows.filter(pl.col("op") == op)
+        wanted = f"{op} measurements"
     if rows.is_empty():
         where = ", ".join(map(str, paths))
-        raise InputError(
-            f"no {op + ' ' if op else ''}measurements in {where}; run `mmtune sweep` or `mmtune import` first"
-        )
-    if rows["id"].n_unique() < len(rows):  # of two sweeps' rows for one config, a failure counts, then the most samples
-        worth = [
-            ~pl.col("status").is_in(FAILED),
-            pl.col("status") != "inaccurate",
-            -pl.col("raw_samples_ns").list.len().cast(pl.Int64),
-        ]
-        rows = rows.sort(*worth, "status", "time_ns", "source").unique("id", keep="first", maintain_order=True)
-    return rows.sort("problem_id", "id")
+        raise InputError(f"no {wanted} in {where}; run `mmtune sweep` or `mmtune import` first")
+    return _without_duplicates(rows).sort("problem_id", "id")
+
+
+def _without_duplicates(rows: pl.DataFrame) -> pl.DataFrame:
+    """Keep one row where several sweeps ran one config: a failure if there is one, or else the most sampled."""
+    if rows["id"].n_unique() == len(rows):
+        return rows
+    failures_first = ~pl.col("status").is_in(FAILED)
+    inaccurate_first = pl.col("status") != "inaccurate"
+    most_samples_first = -pl.col("raw_samples_ns").list.len().cast(pl.Int64)
+    rows = rows.sort(failures_first, inaccurate_first, most_samples_first, "status", "time_ns", "source")
+    return rows.unique("id", keep="first", maintain_order=True)
 
 
 def chip_of_row(row: dict[str, Any]) -> Chip:
-    return Chip(*(row[name] for name in CHIP_COLUMNS))
+    """Return the chip that a row was measured on."""
+    return Chip(**{name: row[name] for name in CHIP_COLUMNS})

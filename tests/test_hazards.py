@@ -9,7 +9,7 @@ import mmtune
 from mmtune.ops.chip import BOARDS, chip_of
 from mmtune.ops.matmul import Problem, hazards, launch
 from mmtune.ops.matmul.candidate import MINIMAL, TWO_D
-from mmtune.ops.tensors import Memory, memory_named, repeated
+from mmtune.ops.tensors import Memory, memory_named
 
 P150 = BOARDS["p150"]
 N150 = BOARDS["n150"]
@@ -331,13 +331,6 @@ def test_a_reshard_changes_no_value(ttnn, device, shards):
     for start, end in ((sharded, ttnn.DRAM_MEMORY_CONFIG), (ttnn.DRAM_MEMORY_CONFIG, sharded)):
         tensor, values = dirty(ttnn, device, (1, 140, 150), "BFLOAT8_B", start, seed=0)
         assert error(ttnn, ttnn.to_memory_config(tensor, end), values) == 0
-
-
-@pytest.mark.sim
-@pytest.mark.parametrize("dtype", ["BFLOAT8_B", "BFLOAT4_B"])
-def test_a_repeat_changes_no_value(ttnn, device, dtype):
-    tensor, values = dirty(ttnn, device, (1, 40, 70), dtype, ttnn.DRAM_MEMORY_CONFIG, seed=0)
-    assert error(ttnn, repeated(tensor, [3, 1, 1]), values.repeat(3, 1, 1)) == 0
 
 
 def test_the_default_is_not_given_a_transpose_and_a_bias_in_l1():

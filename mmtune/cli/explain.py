@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import typer
@@ -12,15 +12,24 @@ from mmtune.cli.common import BOARD_NAMES, ArtifactFile, AsJson, microseconds, p
 from mmtune.errors import InputError, unknown
 from mmtune.ops import Chip, Config, Op
 from mmtune.ops.chip import CPU, MESH_SHAPES, board_named
-from mmtune.ops.device import check_mesh
+from mmtune.ops.device import ONE_CHIP, check_mesh
 from mmtune.ops.tensors import memory_named
 from mmtune.plan import advice, planner
 from mmtune.plan import named as by_name
+from mmtune.plan.advice import Advice
 from mmtune.selector import picker, settings
 from mmtune.selector.decision import Decision
 
 Text = Annotated[str | None, typer.Option(show_default=False)]
 _LAYOUTS = "dram, l1, l1_height, l1_width, l1_block or dram_width."
+
+
+class _Rejection(NamedTuple):
+    """A rule, and how many candidates break it. The field names are the keys of `--json`."""
+
+    rule: str
+    reason: str
+    candidates: int
 
 
 def explain(
@@ -61,9 +70,11 @@ def explain(
     numbers = _numbers(sizes, [flag for parameter in context.command.params for flag in parameter.opts])
     if board is None:
         raise InputError("there is no --board; name one, such as --board n150")
-    tuned, chip = ops.get(op), board_named(board)
+    tuned = ops.get(op)
+    chip = board_named(board)
     if tuned.on_host != (chip == CPU):
-        raise InputError(f"{op} does not run on {chip.board}; use --board {'cpu' if tuned.on_host else 'n150'}")
+        suitable = "cpu" if tuned.on_host else "n150"
+        raise InputError(f"{op} does not run on {chip.board}; use --board {suitable}")
     flags = {
         _field_named(tuned, "dtype", or_else="a_dtype"): dtype,
         _field_named(tuned, "batch", or_else="batch_a"): batch,
@@ -80,47 +91,58 @@ def explain(
     if artifact:
         settings.artifact_for(op, chip.arch, artifact)  # a wrong one is an error here
     settings.prefer(artifact)
-    problem = tuned.concrete(_problem(tuned, numbers, fields | dict(map(_setting, more or ()))), chip)
+    fields.update(_setting(text) for text in more or ())
+    problem = tuned.concrete(_problem(tuned, numbers, fields), chip)
     _check_fits_grid(problem, chip)
-    shape = by_name.mesh_named(mesh) if mesh else MESH_SHAPES.get(chip.board, (1, 1))
+    shape = MESH_SHAPES.get(chip.board, ONE_CHIP)
+    if mesh:
+        shape = by_name.mesh_named(mesh)
     check_mesh(chip.board, shape)
-    if op == "matmul" and shape != (1, 1):
+
+    has_mesh_flags = ring or a_on != "replicate" or b_on != "host" or out_on is not None
+    if op == "matmul" and shape != ONE_CHIP:
         request = by_name.request_named(problem, by_name.board_mesh(chip, shape, ring), a_on, b_on, out_on)
         if ring and not any(request.mesh.rings):
             raise InputError("only a 1x8 t3k and an 8x4 galaxy close into a ring; drop --ring")
-        decision, tips = planner.best(request).decision, advice.for_mesh(request)
-    elif (a_on, b_on, out_on, ring) != ("replicate", "host", None, False):
+        decision = planner.best(request).decision
+        tips = advice.for_mesh(request)
+    elif has_mesh_flags:
         raise InputError("--a-on, --b-on, --out-on and --ring are for matmul on a mesh; drop them, or use --board t3k")
     else:
         decision = picker.decide(tuned, problem, tuned.loaded(problem, chip))
         tips = advice.for_chip(problem, chip) if op == "matmul" else []
-    problem, chip = decision.problem, decision.chip
-    tuned = ops.get(decision.tuned_op)
-    candidates = tuned.candidates(problem, chip)
-    size = int(tuned.valid(problem, chip, candidates).sum())
-    counts = (
-        (rule, int(np.sum(~np.broadcast_to(rule.holds(problem, chip, candidates), len(candidates)))))
-        for rule in tuned.rules
-    )
-    rejected: list[dict[str, Any]] = [
-        {"rule": rule.name, "reason": rule.reason, "candidates": count} for rule, count in counts if count
-    ]
+    _report(decision, tips, as_json)
+
+
+def _report(decision: Decision, tips: list[Advice], as_json: bool) -> None:
+    space_size, rejections = _apply_rules(decision)
     if as_json:
-        print_json(
-            decision.to_json() | {"space_size": size, "rejected": rejected, "advice": [vars(tip) for tip in tips]}
-        )
+        report = decision.to_json()
+        report["space_size"] = space_size
+        report["rejected"] = [each._asdict() for each in rejections]
+        report["advice"] = [vars(tip) for tip in tips]
+        print_json(report)
         return
-    _print(decision, size)
-    if rejected:
-        print_table(
-            "Ruled out",
-            ["rule", "candidates", "reason"],
-            ([r["rule"], f"{r['candidates']:,}", r["reason"]] for r in rejected),
-        )
+
+    _print_pick(decision, space_size)
+    _print_tables(decision, rejections)
     print(decision.code)
-    for title, changes in (("Advice", False), ("Advice that changes the result's precision", True)):
-        if chosen := [tip for tip in tips if tip.changes_result == changes]:
-            print(f"\n{title} (times are modelled)", *chosen, sep="\n\n")
+    _print_advice("Advice", [tip for tip in tips if not tip.changes_result])
+    _print_advice("Advice that changes the result's precision", [tip for tip in tips if tip.changes_result])
+
+
+def _apply_rules(decision: Decision) -> tuple[int, list[_Rejection]]:
+    """Count the candidates that pass every rule, and those that each rule keeps out."""
+    op = ops.get(decision.tuned_op)
+    candidates = op.candidates(decision.problem, decision.chip)
+    rejections = []
+    for rule in op.rules:
+        holds = np.broadcast_to(rule.holds(decision.problem, decision.chip, candidates), len(candidates))
+        count = int(np.sum(~holds))
+        if count:
+            rejections.append(_Rejection(rule.name, rule.reason, count))
+    space_size = int(op.valid(decision.problem, decision.chip, candidates).sum())
+    return space_size, rejections
 
 
 def _field_named(op: Op[Any], name: str, or_else: str) -> str:
@@ -132,7 +154,7 @@ def _field_named(op: Op[Any], name: str, or_else: str) -> str:
 
 
 def _numbers(words: list[str], flags: list[str]) -> list[int]:
-    """Unknown flags arrive among the sizes, since a negative size looks like one."""
+    """Read the sizes. Unknown flags arrive among them, since a negative size looks like one."""
     for word in words:
         if word.startswith("--"):
             raise unknown("option", word.partition("=")[0], [flag for flag in flags if flag.startswith("--")])
@@ -141,7 +163,8 @@ def _numbers(words: list[str], flags: list[str]) -> list[int]:
     return list(map(int, words))
 
 
-def _setting(text: str) -> tuple[str, Any]:
+def _setting(text: str) -> tuple[str, str | float]:
+    """Read a `--set NAME=VALUE`. A value that is no number or bool stays text."""
     name, equals, value = text.partition("=")
     if not equals:
         raise InputError(f"--set {text} has no value; write it as in bias=true")
@@ -149,21 +172,26 @@ def _setting(text: str) -> tuple[str, Any]:
         parsed = json.loads(value)
     except (ValueError, RecursionError):
         return name, value
-    return name, parsed if isinstance(parsed, int | float) else value
+    if isinstance(parsed, int | float):
+        return name, parsed
+    return name, value
 
 
 def _problem(op: Op[Any], sizes: list[int], given: dict[str, Any]) -> Any:
+    """Make the op's problem. The sizes fill the fields that have no default."""
     from mmtune.sweep.spec import check_field
 
     fields = dataclasses.fields(op.problem_type)
     required = [field.name for field in fields if field.default is dataclasses.MISSING]
     if len(sizes) != len(required):
         raise InputError(f"{op.name} takes {len(required)} sizes, not {len(sizes)}; give {' '.join(required)}")
+    known = [field.name for field in fields]
     for name, value in given.items():
-        if name not in (known := [field.name for field in fields]):
+        if name not in known:
             raise unknown("field", name, known)
         check_field(op, name, [value])
-    return op.problem_type(**dict(zip(required, sizes, strict=True)) | given)
+    values = dict(zip(required, sizes, strict=True)) | given
+    return op.problem_type(**values)
 
 
 def _check_fits_grid(problem: object, chip: Chip) -> None:
@@ -181,38 +209,58 @@ def _check_fits_grid(problem: object, chip: Chip) -> None:
             fits = memory.cores <= chip.dram_banks
         else:
             room = board_grid
-            columns, rows = memory.grid if memory.row else (0, 0)
-            fits = memory.cores <= chip.cores and columns <= chip.grid_x and rows <= chip.grid_y
+            fits = memory.cores <= chip.cores
+            if memory.row:
+                columns, rows = memory.grid
+                fits = fits and columns <= chip.grid_x and rows <= chip.grid_y
         if not fits:
             raise InputError(f"{name} is {memory}, which {room} can't hold; use fewer shards, or leave their shape out")
 
 
 def brief(config: Config) -> str:
-    return " ".join(f"{name}={value}" for name, value in config.items() if name != "family").replace(
-        "compute_with_storage_grid_size", "grid"
-    )
+    """Write a config on one line, without its family."""
+    text = " ".join(f"{name}={value}" for name, value in config.items() if name != "family")
+    return text.replace("compute_with_storage_grid_size", "grid")
 
 
-def _print(d: Decision, size: int) -> None:
-    print(f"{d.problem} on {'each chip of ' * bool(d.placements)}{d.chip.board}\n")
-    if d.placements:
-        print("placements  " + "; ".join(f"{name} {where}" for name, where in d.placements.items()))
-    print(f"pick        {d.op}, {d.family} {brief(d.config)}")
-    print(f"basis       {d.basis}: {d.reason}, among {size:,} candidates")
-    print(
-        f"time        {microseconds(d.predicted_ns)}, modelled"
-        + "; extrapolating: nothing like it was timed" * d.extrapolating
-    )
-    if d.measurement:
-        print(f"            {microseconds(d.measurement['time_ns'])}, measured")
-    if d.predicted_error is not None:
-        print(f"error       {d.predicted_error:.2g} relative L2, modelled; the plain call has {d.plain_error:.2g}")
-    print(f"bottleneck  {d.bottleneck or 'unknown: the op has no cost model'}\n")
-    if len(d.steps) > 1:
-        print_table(
-            "Steps",
-            ["step", "time", ""],
-            ([s.name, microseconds(s.predicted_ns), "measured" if s.measured else "modelled"] for s in d.steps),
-        )
-    rows = ([str(config.get("family", "")), microseconds(time_ns), brief(config)] for config, time_ns in d.runners_up)
-    print_table("Runners-up", ["family", "modelled", "config"], rows)
+def _print_pick(decision: Decision, space_size: int) -> None:
+    if decision.placements:
+        print(f"{decision.problem} on each chip of {decision.chip.board}\n")
+        print("placements  " + "; ".join(f"{name} {where}" for name, where in decision.placements.items()))
+    else:
+        print(f"{decision.problem} on {decision.chip.board}\n")
+    print(f"pick        {decision.op}, {decision.family} {brief(decision.config)}")
+    print(f"basis       {decision.basis}: {decision.reason}, among {space_size:,} candidates")
+    time = f"{microseconds(decision.predicted_ns)}, modelled"
+    if decision.extrapolating:
+        time += "; extrapolating: nothing like it was timed"
+    print(f"time        {time}")
+    if decision.measurement:
+        print(f"            {microseconds(decision.measurement['time_ns'])}, measured")
+    if decision.predicted_error is not None:
+        error = f"{decision.predicted_error:.2g} relative L2, modelled"
+        print(f"error       {error}; the plain call has {decision.plain_error:.2g}")
+    print(f"bottleneck  {decision.bottleneck or 'unknown: the op has no cost model'}\n")
+
+
+def _print_tables(decision: Decision, rejections: list[_Rejection]) -> None:
+    if len(decision.steps) > 1:
+        steps = []
+        for step in decision.steps:
+            source = "measured" if step.measured else "modelled"
+            steps.append([step.name, microseconds(step.predicted_ns), source])
+        print_table("Steps", ["step", "time", ""], steps)
+
+    runners_up = []
+    for config, time_ns in decision.runners_up:
+        runners_up.append([str(config.get("family", "")), microseconds(time_ns), brief(config)])
+    print_table("Runners-up", ["family", "modelled", "config"], runners_up)
+
+    if rejections:
+        ruled_out = [[each.rule, f"{each.candidates:,}", each.reason] for each in rejections]
+        print_table("Ruled out", ["rule", "candidates", "reason"], ruled_out)
+
+
+def _print_advice(title: str, tips: list[Advice]) -> None:
+    if tips:
+        print(f"\n{title} (times are modelled)", *tips, sep="\n\n")

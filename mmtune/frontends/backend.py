@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-import mmtune
+from mmtune import api
 from mmtune.ops.types import TorchTensor
 from mmtune.runtime.operands import autocast
 
@@ -37,7 +37,7 @@ def _product(original: TorchFunction, *args: TorchTensor, **keywords: TorchTenso
     has_options = any(name not in _OPERAND_KEYWORDS for name in keywords)
     if has_options or len(operands) != 2 or not _suits_device(*operands):
         return original(*args, **keywords)
-    return mmtune.matmul(*operands)
+    return api.matmul(*operands)
 
 
 def _linear(original: TorchFunction, input: TorchTensor, weight: TorchTensor, bias: TorchTensor = None) -> TorchTensor:
@@ -47,8 +47,8 @@ def _linear(original: TorchFunction, input: TorchTensor, weight: TorchTensor, bi
     if not _suits_device(*tensors):
         return original(input, weight, bias)
     if bias is None or (weight.dim() == 2 and bias.shape == weight.shape[:1]):
-        return mmtune.linear(input, weight, bias)
-    return mmtune.linear(input, weight) + bias  # Only a bias of one row can be fused.
+        return api.linear(input, weight, bias)
+    return api.linear(input, weight) + bias  # Only a bias of one row can be fused.
 
 
 def _addmm(
@@ -64,8 +64,8 @@ def _addmm(
     if options or not _suits_device(input, mat1, mat2):
         return original(input, mat1, mat2, beta=beta, alpha=alpha, **options)
     if alpha == 1 and beta == 1 and input.shape == mat2.shape[1:]:
-        return mmtune.matmul(mat1, mat2, bias=input)
-    product = alpha * mmtune.matmul(mat1, mat2)
+        return api.matmul(mat1, mat2, bias=input)
+    product = alpha * api.matmul(mat1, mat2)
     if beta == 0:  # Then torch ignores even a NaN in the input.
         return product
     return product + beta * input

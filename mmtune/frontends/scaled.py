@@ -1,19 +1,31 @@
 """A scaled product in a block format. ttnn has no tiled FP8, so bfp8 and bfp4 take its place."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import ttnn
 
 from mmtune import api
 from mmtune.errors import InputError
 from mmtune.ops.tensors import dtype_named
+from mmtune.ops.types import AnyTensor, DataType, Tensor
 from mmtune.runtime import operands
+
+Scale: TypeAlias = AnyTensor
+"""A number, or a tensor of one element."""
 
 
 def scaled_matmul(
-    x: Any, w: Any, x_scale: Any, w_scale: Any, y_scale: Any, *, dtype: Any, return_amax: bool = False, **keywords: Any
-) -> Any:
-    """`y = (x * x_scale) @ (w * w_scale)`; returns `y * y_scale` quantised to `dtype`, and on request `max(abs(y))`.
+    x: AnyTensor,
+    w: AnyTensor,
+    x_scale: Scale,
+    w_scale: Scale,
+    y_scale: Scale,
+    *,
+    dtype: DataType | str,
+    return_amax: bool = False,
+    **keywords: Any,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """With `y = (x * x_scale) @ (w * w_scale)`, return `y * y_scale` in `dtype`, and on request `max(abs(y))`.
 
     Each scale is one number. Both results are ttnn tensors, whole on every chip; the maximum is a bf16 scalar.
     """
@@ -26,16 +38,22 @@ def scaled_matmul(
     # Scalars commute with the product, so the operands are never rounded a second time.
     y = call.run(x, w, None, device)
     topology = y.tensor_topology()
-    y = ttnn.multiply(ttnn.multiply(y, _scalar("x_scale", x_scale)), _scalar("w_scale", w_scale))
-    out = ttnn.typecast(ttnn.multiply(y, _scalar("y_scale", y_scale)), getattr(ttnn.DataType, name))
+    y = ttnn.multiply(y, _scalar("x_scale", x_scale))
+    y = ttnn.multiply(y, _scalar("w_scale", w_scale))
+    out = ttnn.multiply(y, _scalar("y_scale", y_scale))
+    out = ttnn.typecast(out, getattr(ttnn.DataType, name))
     out.update_tensor_topology(topology)
-    return (out, ttnn.max(ttnn.abs(y))) if return_amax else out
+    if return_amax:
+        return out, ttnn.max(ttnn.abs(y))
+    return out
 
 
-def _scalar(name: str, scale: Any) -> Any:
-    """A scale on the device stays there, so that a trace can capture the call."""
+def _scalar(name: str, scale: Scale) -> float | Tensor:
+    """Return a scale as a factor for ttnn. One on the device stays there, so that a trace can capture the call."""
     if isinstance(scale, ttnn.Tensor) and scale.logical_volume() == 1:
-        return ttnn.reshape(scale, ()) if scale.device() is not None else float(scale.item())
+        if scale.device() is None:
+            return float(scale.item())
+        return ttnn.reshape(scale, ())
     if isinstance(scale, int | float) or (operands.is_torch(scale) and scale.numel() == 1):
         return float(scale)
     raise InputError(f"{name} must be one number; scales for each row or column are not supported")

@@ -3,28 +3,40 @@
 import importlib.util
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
-from typing import Any
+from typing import TYPE_CHECKING
 
 from mmtune.errors import InputError, unknown
+from mmtune.ops.types import Device
 
-WORMHOLE, BLACKHOLE = "wormhole_b0", "blackhole"
+if TYPE_CHECKING:
+    import ttnn
+
+WORMHOLE = "wormhole_b0"
+BLACKHOLE = "blackhole"
 CLOCK_GHZ = {WORMHOLE: 1.0, BLACKHOLE: 1.35}
 DRAM_PEAK_GBPS = {WORMHOLE: 288.0, BLACKHOLE: 512.0}
+_WORMHOLE_L1_BYTES = 1_393_312
+_BLACKHOLE_L1_BYTES = 1_461_120
 _UNTAGGED_VERSION = (0, 1)
+_CARD_VARIANTS = "abcds"
+"""The letters that may follow a board's name on its box, as in p150a."""
 
 
 @dataclass(frozen=True)
 class Chip:
+    """One chip of a board, with its grid of compute cores."""
+
     board: str
     arch: str
     grid_x: int
     grid_y: int
     dram_banks: int
     l1_bytes: int
-    """Free L1 on each core, from the bottom up: where circular buffers go."""
+    """The free L1 on each core, from the bottom up. Circular buffers go there."""
 
     @property
     def cores(self) -> int:
@@ -32,31 +44,31 @@ class Chip:
 
     @property
     def key(self) -> str:
-        """What two measurements must share to count as taken on the same board."""
+        """Return what two measurements must share to count as taken on the same board."""
         return f"{self.board} {self.arch} {self.grid_x}x{self.grid_y} {self.dram_banks}"
 
 
 BOARDS = {
     chip.board: chip
     for chip in (
-        Chip("n150", WORMHOLE, 8, 8, 12, 1_393_312),
-        Chip("n300", WORMHOLE, 8, 8, 12, 1_393_312),
-        Chip("n300_2x2", WORMHOLE, 8, 8, 12, 1_393_312),
-        Chip("t3k", WORMHOLE, 8, 8, 12, 1_393_312),
-        Chip("galaxy", WORMHOLE, 8, 9, 12, 1_393_312),
-        Chip("p100", BLACKHOLE, 11, 10, 7, 1_461_120),
-        Chip("p150", BLACKHOLE, 11, 10, 8, 1_461_120),
-        Chip("p150_x2", BLACKHOLE, 11, 10, 8, 1_461_120),
-        Chip("p150_x4", BLACKHOLE, 11, 10, 8, 1_461_120),
-        Chip("p150_x8", BLACKHOLE, 11, 10, 8, 1_461_120),
-        Chip("p300", BLACKHOLE, 11, 10, 8, 1_461_120),
-        Chip("p300_x2", BLACKHOLE, 11, 10, 8, 1_461_120),
-        Chip("blackhole_galaxy", BLACKHOLE, 12, 10, 8, 1_461_120),
+        Chip("n150", WORMHOLE, 8, 8, 12, _WORMHOLE_L1_BYTES),
+        Chip("n300", WORMHOLE, 8, 8, 12, _WORMHOLE_L1_BYTES),
+        Chip("n300_2x2", WORMHOLE, 8, 8, 12, _WORMHOLE_L1_BYTES),
+        Chip("t3k", WORMHOLE, 8, 8, 12, _WORMHOLE_L1_BYTES),
+        Chip("galaxy", WORMHOLE, 8, 9, 12, _WORMHOLE_L1_BYTES),
+        Chip("p100", BLACKHOLE, 11, 10, 7, _BLACKHOLE_L1_BYTES),
+        Chip("p150", BLACKHOLE, 11, 10, 8, _BLACKHOLE_L1_BYTES),
+        Chip("p150_x2", BLACKHOLE, 11, 10, 8, _BLACKHOLE_L1_BYTES),
+        Chip("p150_x4", BLACKHOLE, 11, 10, 8, _BLACKHOLE_L1_BYTES),
+        Chip("p150_x8", BLACKHOLE, 11, 10, 8, _BLACKHOLE_L1_BYTES),
+        Chip("p300", BLACKHOLE, 11, 10, 8, _BLACKHOLE_L1_BYTES),
+        Chip("p300_x2", BLACKHOLE, 11, 10, 8, _BLACKHOLE_L1_BYTES),
+        Chip("blackhole_galaxy", BLACKHOLE, 12, 10, 8, _BLACKHOLE_L1_BYTES),
     )
 }
 """One chip of each board as ttnn opens it by default, for when no device is open. Names are ttnn's cluster types."""
 CPU = Chip("cpu", "cpu", 1, 1, 0, 0)
-"""For ops that run on the host."""
+"""This stands in for a chip when an op runs on the host."""
 MESH_SHAPES = {
     "n300": (1, 2),
     "n300_2x2": (2, 2),
@@ -89,6 +101,14 @@ _OTHER_NAMES = {
     "simulator_wormhole_b0": "n150",
     "simulator_blackhole": "p150",
 }
+_ARCH_SPELLINGS = {
+    "wormhole": WORMHOLE,
+    "wormhole_b0": WORMHOLE,
+    "wh": WORMHOLE,
+    "blackhole": BLACKHOLE,
+    "bh": BLACKHOLE,
+    "cpu": CPU.arch,
+}
 
 
 def board_named(name: str) -> Chip:
@@ -97,7 +117,7 @@ def board_named(name: str) -> Chip:
     text = _OTHER_NAMES.get(text, text)
     if text == CPU.board:
         return CPU
-    if text not in BOARDS and text[:-1] in BOARDS and text[-1] in "abcds":
+    if text not in BOARDS and text[:-1] in BOARDS and text[-1] in _CARD_VARIANTS:
         text = text[:-1]
     if text not in BOARDS:
         raise unknown("board", name, BOARDS)
@@ -114,21 +134,22 @@ def board_of_cluster(cluster_type_name: str) -> str:
 
 
 def arch_named(name: str) -> str:
-    spellings = {"wormhole": WORMHOLE, WORMHOLE: WORMHOLE, "wh": WORMHOLE, BLACKHOLE: BLACKHOLE, "bh": BLACKHOLE}
-    spellings["cpu"] = CPU.arch
-    if name.strip().lower() not in spellings:
+    """Return ttnn's name for an arch, from any usual spelling."""
+    text = name.strip().lower()
+    if text not in _ARCH_SPELLINGS:
         raise unknown("chip", name, ("wormhole", "blackhole"))
-    return spellings[name.strip().lower()]
+    return _ARCH_SPELLINGS[text]
 
 
 def require_ttnn() -> None:
+    """Raise InputError if ttnn is not installed."""
     if importlib.util.find_spec("ttnn") is None:
         raise InputError("this needs ttnn; install mmtune with its `ttnn` extra, on Python 3.10 or 3.12")
 
 
 @cache
 def ttnn_version() -> str:
-    """Of the installed ttnn: "source" for a build that has none, and empty if there is no ttnn."""
+    """Return the installed ttnn's version. It is "source" for a build that has none, and empty if there is no ttnn."""
     try:
         return metadata.version("ttnn")
     except metadata.PackageNotFoundError:
@@ -148,22 +169,24 @@ def ttnn_is_at_least(*version: int) -> bool:
 
 
 def stand_in() -> str | None:
-    """What ttnn runs on in this process, if that is not a card."""
+    """Name what ttnn runs on in this process, if that is not a card."""
     if os.environ.get("TT_METAL_SIMULATOR"):
         return "simulator"
-    return "mock board" if os.environ.get("TT_METAL_MOCK_CLUSTER_DESC_PATH") else None
+    if os.environ.get("TT_METAL_MOCK_CLUSTER_DESC_PATH"):
+        return "mock board"
+    return None
 
 
 @cache
-def _l1_view() -> tuple[Any, Any]:
-    """Looked up once, because every warm call reads the free L1."""
+def _l1_view() -> tuple[Callable[..., "ttnn.MemoryView"], "ttnn.BufferType"]:
+    """Look up ttnn's function and buffer type once, because every warm call reads the free L1."""
     import ttnn
 
     return ttnn.get_memory_view, ttnn.BufferType.L1
 
 
-def free_l1_bytes(device: Any) -> int:
-    """The room below the lowest L1 tensor. Circular buffers can't use the holes above it."""
+def free_l1_bytes(device: Device) -> int:
+    """Return the room below the lowest L1 tensor. Circular buffers can't use the holes above it."""
     memory_view, l1 = _l1_view()
     view = memory_view(device, l1)
     free: int = view.total_bytes_free_per_bank
@@ -172,10 +195,16 @@ def free_l1_bytes(device: Any) -> int:
     return min(int(block["address"]) for block in view.block_table if block["allocated"] == "yes")
 
 
-def chip_of(device: Any) -> Chip:
-    """The chip of an open device, as it is at this moment."""
+def chip_of(device: Device) -> Chip:
+    """Return the chip of an open device, as it is at this moment."""
     import ttnn
 
     grid = device.compute_with_storage_grid_size()
-    board = ttnn.cluster.get_cluster_type().name.lower()
-    return Chip(board, device.arch().name.lower(), grid.x, grid.y, device.dram_grid_size().x, free_l1_bytes(device))
+    return Chip(
+        board=ttnn.cluster.get_cluster_type().name.lower(),
+        arch=device.arch().name.lower(),
+        grid_x=grid.x,
+        grid_y=grid.y,
+        dram_banks=device.dram_grid_size().x,
+        l1_bytes=free_l1_bytes(device),
+    )

@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 from mmtune.errors import InputError, unknown
 from mmtune.ops.chip import BLACKHOLE, BOARDS, MESH_SHAPES, PCIE_DEVICES, board_named, require_ttnn, stand_in
@@ -84,7 +83,7 @@ def _whole_shape(board: str) -> MeshShape:
 
 @contextmanager
 def open_board(
-    board: str, shape: MeshShape | None, fabric: str | None, dispatch: str | None = None, **options: Any
+    board: str, shape: MeshShape | None, fabric: str | None, dispatch: str | None = None, **options: object
 ) -> Iterator[Device]:
     """Open the board's whole mesh, or one of `shape`. A single chip needs no fabric and gets none.
 

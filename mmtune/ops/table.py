@@ -1,5 +1,6 @@
 """Columns of numbers: candidates, and everything computed from them."""
 
+import math
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from types import SimpleNamespace
@@ -9,47 +10,73 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
+Numbers: TypeAlias = Any
+"""One number or an array of them. numpy's types can't say that a result is of the same kind as its arguments."""
+REMEMBERED_DIVISORS = 4096
 
 
 class Table(SimpleNamespace):
     """Named columns of one length. A scalar stands for a column that is the same in every row."""
 
     def __len__(self) -> int:
-        return next((len(column) for column in vars(self).values() if np.ndim(column)), 0)
+        for column in vars(self).values():
+            if np.ndim(column):
+                return len(column)
+        return 0
 
     def __or__(self, other: "Table") -> "Table":
         return Table(**(vars(self) | vars(other)))
 
     def take(self, rows: Array | slice) -> "Table":
-        return Table(**{k: v[rows] if getattr(v, "ndim", 0) else v for k, v in vars(self).items()})
+        """Return the rows that a mask, an array of indices or a slice selects."""
+        columns = vars(self).copy()
+        for name, column in vars(self).items():
+            if getattr(column, "ndim", 0):  # This is quicker than np.ndim, which makes an array of a scalar.
+                columns[name] = column[rows]
+        return Table(**columns)
 
     def row(self, index: int) -> dict[str, Any]:
-        return {k: v[index].item() if np.ndim(v) else v for k, v in vars(self).items()}
+        """Return one row as Python numbers, by the names of the columns."""
+        values = vars(self).copy()
+        for name, column in vars(self).items():
+            if np.ndim(column):
+                values[name] = column[index].item()
+        return values
 
     @staticmethod
     def of_rows(names: Sequence[str], rows: Iterable[Sequence[int]] | Array) -> "Table":
-        matrix = np.asarray(rows if isinstance(rows, np.ndarray) else list(rows), dtype=np.int64)
-        return Table(**dict(zip(names, np.ascontiguousarray(matrix.reshape(-1, len(names)).T), strict=True)))
+        """Make a table from rows of integers, each in the order of `names`."""
+        if not isinstance(rows, np.ndarray):
+            rows = list(rows)
+        matrix = np.asarray(rows, dtype=np.int64).reshape(-1, len(names))
+        columns = np.ascontiguousarray(matrix.T)
+        return Table(**dict(zip(names, columns, strict=True)))
 
     @staticmethod
     def product(**choices: Iterable[int]) -> "Table":
-        """Every combination of the choices."""
-        grids = np.meshgrid(*(np.array(list(values), dtype=np.int64) for values in choices.values()), indexing="ij")
+        """Make a table with a row for every combination of the choices."""
+        axes = [np.array(list(values), dtype=np.int64) for values in choices.values()]
+        grids = np.meshgrid(*axes, indexing="ij")
         return Table(**{name: grid.ravel() for name, grid in zip(choices, grids, strict=True)})
 
     @staticmethod
     def concat(tables: Sequence["Table"]) -> "Table":
+        """Join the rows of tables that have the same columns."""
+
         def column(name: str) -> Array:
             return np.concatenate([np.broadcast_to(getattr(table, name), len(table)) for table in tables])
 
         return Table(**{name: column(name) for name in vars(tables[0])})
 
 
-def ceil_div(a: Any, b: Any) -> Any:
+def ceil_div(a: Numbers, b: Numbers) -> Numbers:
+    """Divide and round up."""
     return -(-a // b)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=REMEMBERED_DIVISORS)
 def divisors(n: int) -> tuple[int, ...]:
-    low = [d for d in range(1, int(n**0.5) + 1) if n % d == 0]
-    return tuple(sorted({*low, *(n // d for d in low)}))
+    """List the divisors of a number, the smallest first."""
+    small = {divisor for divisor in range(1, math.isqrt(n) + 1) if n % divisor == 0}
+    large = {n // divisor for divisor in small}
+    return tuple(sorted(small | large))

@@ -4,53 +4,56 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from mmtune.errors import InputError, unknown
-from mmtune.ops.chip import Chip, ttnn_is_at_least
+from mmtune.ops.chip import Chip
 from mmtune.ops.dtypes import DType
 from mmtune.ops.table import ceil_div, divisors
+from mmtune.ops.types import Device, MemoryConfig, Tensor
 
 if TYPE_CHECKING:
     from ttnn import CoreRangeSet
 
 TILE = 32
-TILE_BYTES = {"FLOAT32": 4096, "BFLOAT16": 2048, "BFLOAT8_B": 1088, "BFLOAT4_B": 576}
+TILE_BYTES = {dtype.name: dtype.tile_bytes for dtype in DType}
 DRAM = "DRAM_INTERLEAVED"
 MAX_SIZE = 2**24
 
-_DTYPES = {"fp32": "FLOAT32", "bf16": "BFLOAT16", "bfp8": "BFLOAT8_B", "bfp4": "BFLOAT4_B"}
-_DTYPE_SPELLINGS = (
-    _DTYPES
-    | {f"{short}_b": name for short, name in _DTYPES.items() if "bfp" in short}
-    | {spelling: name for name in TILE_BYTES for spelling in (name.lower(), name.lower().removesuffix("_b"))}
-    | {"f32": "FLOAT32", "bf8": "BFLOAT8_B", "bf4": "BFLOAT4_B"}
-)
+_DTYPE_SPELLINGS = {
+    DType.FLOAT32: ("fp32", "f32", "float32"),
+    DType.BFLOAT16: ("bf16", "bfloat16"),
+    DType.BFLOAT8_B: ("bfp8", "bfp8_b", "bf8", "bfloat8", "bfloat8_b"),
+    DType.BFLOAT4_B: ("bfp4", "bfp4_b", "bf4", "bfloat4", "bfloat4_b"),
+}
+"""The first spelling of each dtype is the one that errors suggest."""
 _LAYOUTS = ("INTERLEAVED", "HEIGHT_SHARDED", "WIDTH_SHARDED", "BLOCK_SHARDED", "ND_SHARDED")
-_SHARDS = re.compile(r"(\d+)X(\d+) ON (\d+)(?:/(\d+))?( COL_MAJOR)?")
+_SHARDS = re.compile(r"(?P<height>\d+)X(?P<width>\d+) ON (?P<cores>\d+)(?:/(?P<row>\d+))?(?P<col_major> COL_MAJOR)?")
+_ASSUMED_ROW_CORES = 8
+"""The row length for shards whose own grid is not known. Every chip has at least this many columns."""
+_REMEMBERED_DTYPES = 256
+_REMEMBERED_MEMORIES = 4096
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=_REMEMBERED_DTYPES)
 def dtype_named(name: str) -> DType:
-    """ttnn's name for a dtype, from any usual spelling: bf16, bfloat16, ttnn.bfloat16, DataType::BFLOAT16."""
+    """Return a dtype from any usual spelling: bf16, bfloat16, ttnn.bfloat16 or DataType::BFLOAT16."""
     text = re.split(r"[.:]", str(name).strip().lower())[-1]
-    if text not in _DTYPE_SPELLINGS:
-        raise unknown("dtype", name, _DTYPES)
-    return DType(_DTYPE_SPELLINGS[text])
-
-
-def is_block_float(dtype: str) -> bool:
-    """Tell whether the dtype shares one exponent among 16 values of a row, as bfp8 and bfp4 do."""
-    return dtype.endswith("_B")
+    for dtype, spellings in _DTYPE_SPELLINGS.items():
+        if text in spellings:
+            return dtype
+    raise unknown("dtype", name, [spellings[0] for spellings in _DTYPE_SPELLINGS.values()])
 
 
 def check_sizes(**sizes: object) -> None:
+    """Raise InputError unless each size is a whole number from 1 to `MAX_SIZE`."""
     for name, size in sizes.items():
         if type(size) is not int or not 1 <= size <= MAX_SIZE:
             raise InputError(f"{name} is {size!r}; give a whole number from 1 to {MAX_SIZE:,}")
 
 
 def tiles(size: int) -> int:
+    """Count the tiles that cover a size."""
     return -(-size // TILE)
 
 
@@ -61,19 +64,23 @@ class Memory:
     buffer: str
     layout: str
     shard_h: int = 0
-    """In tiles. Zero if the shard shape is left open."""
+    """A shard's height in tiles. It is zero if the shard shape is left open."""
     shard_w: int = 0
     cores: int = 0
     row: int = 0
-    """Cores in a full row of the shard grid. Zero if the grid does not fill rows from core (0, 0), in order."""
+    """The cores in a full row of the shard grid. It is zero unless the grid fills rows in order from core (0, 0)."""
     col_major: bool = False
 
     def __str__(self) -> str:
         name = f"{self.buffer}_{self.layout}"
         if not self.cores:
             return name
-        grid = f"{self.cores}/{self.row}" if self.row else self.cores
-        return f"{name}:{self.shard_h}x{self.shard_w} on {grid}{' COL_MAJOR' * self.col_major}"
+        text = f"{name}:{self.shard_h}x{self.shard_w} on {self.cores}"
+        if self.row:
+            text += f"/{self.row}"
+        if self.col_major:
+            text += " COL_MAJOR"
+        return text
 
     @property
     def sharded(self) -> bool:
@@ -81,38 +88,49 @@ class Memory:
 
     @property
     def grid(self) -> tuple[int, int]:
+        """Return the columns and rows of the shard grid."""
         return self.row, ceil_div(self.cores, self.row or 1)
 
     def is_a(self, name: str) -> bool:
-        """Whether this is the named layout, on a grid that ttnn's program configs can line up with."""
+        """Tell whether this is the named layout, on a grid that ttnn's program configs can line up with."""
         return f"{self.buffer}_{self.layout}" == name and bool(self.row or not self.cores)
 
     def spread(self, height: int, width: int, chip: Chip) -> "Memory":
-        """With open shard shapes filled in: a tensor of these tiles, spread as widely as it goes."""
+        """Fill in an open shard shape, so that a tensor of this many tiles is spread as widely as it goes."""
         if not self.sharded or self.cores:
             return self
-        grid_x, grid_y = (chip.dram_banks, 1) if self.buffer == "DRAM" else (chip.grid_x, chip.grid_y)
-
-        def split(size: int, most: int) -> int:  # even shards are worth up to half of the cores
-            even = max(d for d in divisors(size) if d <= most)
-            return size // even if 2 * even >= most and self.buffer == "L1" else int(ceil_div(size, most))
+        columns = chip.grid_x
+        rows = chip.grid_y
+        if self.buffer == "DRAM":  # The banks are a single row.
+            columns = chip.dram_banks
+            rows = 1
 
         if self.layout == "HEIGHT_SHARDED":
-            h, w = split(height, grid_x * grid_y), width
+            shard_h = self._shard_size(height, columns * rows)
+            shard_w = width
         elif self.layout == "WIDTH_SHARDED":
-            h, w = height, split(width, grid_x * grid_y)
+            shard_h = height
+            shard_w = self._shard_size(width, columns * rows)
         elif self.layout == "BLOCK_SHARDED":
-            h, w = ceil_div(height, grid_y), split(width, grid_x)
-            grid_x = ceil_div(width, w)
+            shard_h = ceil_div(height, rows)
+            shard_w = self._shard_size(width, columns)
+            columns = ceil_div(width, shard_w)
         else:
             raise InputError(f"{self} has no shard shape; use an interleaved, height, width or block layout")
-        cores = ceil_div(height, h) * ceil_div(width, w)
+        cores = ceil_div(height, shard_h) * ceil_div(width, shard_w)
         if self.buffer == "DRAM" and self.layout == "WIDTH_SHARDED":
-            cores = grid_x  # the DRAM-sharded family reads every bank
-        return replace(self, shard_h=h, shard_w=w, cores=cores, row=min(cores, grid_x))
+            cores = columns  # The DRAM-sharded family reads every bank.
+        return replace(self, shard_h=shard_h, shard_w=shard_w, cores=cores, row=min(cores, columns))
+
+    def _shard_size(self, size: int, max_cores: int) -> int:
+        """Divide a size among cores. In L1, even shards are worth leaving up to half of the cores unused."""
+        even_cores = max(divisor for divisor in divisors(size) if divisor <= max_cores)
+        if self.buffer == "L1" and 2 * even_cores >= max_cores:
+            return size // even_cores
+        return int(ceil_div(size, max_cores))
 
     def tiles_per_core(self, height: int, width: int, chip: Chip) -> int:
-        """How much of each core's L1 a tensor of these tiles takes."""
+        """Count the tiles that a tensor of this many tiles puts in each core's L1."""
         if self.buffer != "L1":
             return 0
         if self.layout in ("INTERLEAVED", "ND_SHARDED"):
@@ -121,7 +139,7 @@ class Memory:
         return spread.shard_h * spread.shard_w
 
     def code(self) -> str:
-        """The same memory config as ttnn code."""
+        """Write the memory config as ttnn code."""
         if not self.cores:
             return f"ttnn.{self.buffer}_{self.layout}_MEMORY_CONFIG".replace("_INTERLEAVED", "")
         return (
@@ -130,33 +148,47 @@ class Memory:
             f"[{self.shard_h * TILE}, {self.shard_w * TILE}], ttnn.ShardOrientation.{self._orientation}))"
         )
 
-    def to_ttnn(self) -> Any:
+    def to_ttnn(self) -> MemoryConfig:
+        """Build ttnn's memory config."""
         import ttnn
 
-        kind = getattr(ttnn.TensorMemoryLayout, self.layout), getattr(ttnn.BufferType, self.buffer)
+        layout = getattr(ttnn.TensorMemoryLayout, self.layout)
+        buffer = getattr(ttnn.BufferType, self.buffer)
         if not self.cores:
-            return ttnn.MemoryConfig(*kind)
-        grid = self.grid if self.row else (8, ceil_div(self.cores, 8))
-        cores = ttnn.num_cores_to_corerangeset(self.cores, ttnn.CoreCoord(*grid), True)
+            return ttnn.MemoryConfig(layout, buffer)
+        columns = self.row or _ASSUMED_ROW_CORES
+        grid = ttnn.CoreCoord(columns, ceil_div(self.cores, columns))
+        cores = ttnn.num_cores_to_corerangeset(self.cores, grid, True)
         shape = [self.shard_h * TILE, self.shard_w * TILE]
-        return ttnn.MemoryConfig(*kind, ttnn.ShardSpec(cores, shape, getattr(ttnn.ShardOrientation, self._orientation)))
+        orientation = getattr(ttnn.ShardOrientation, self._orientation)
+        return ttnn.MemoryConfig(layout, buffer, ttnn.ShardSpec(cores, shape, orientation))
 
     @property
     def _orientation(self) -> str:
         return "COL_MAJOR" if self.col_major else "ROW_MAJOR"
 
     @staticmethod
-    def from_ttnn(config: Any) -> "Memory":
+    def from_ttnn(config: MemoryConfig) -> "Memory":
+        """Describe one of ttnn's memory configs."""
         import ttnn
 
-        buffer, spec = "DRAM" if config.buffer_type == ttnn.BufferType.DRAM else "L1", config.shard_spec
+        buffer = "DRAM" if config.buffer_type == ttnn.BufferType.DRAM else "L1"
+        spec = config.shard_spec
         if spec is None:
-            return Memory(buffer, "ND_SHARDED" if config.nd_shard_spec else config.memory_layout.name)
-        whole_tiles = not any(size % TILE for size in spec.shape)
-        row = _row_length(spec.grid) if whole_tiles else 0
-        col_major = spec.orientation == ttnn.ShardOrientation.COL_MAJOR
-        h, w = map(tiles, spec.shape)
-        return Memory(buffer, config.memory_layout.name, h, w, spec.grid.num_cores(), row, col_major)
+            if config.nd_shard_spec:
+                return Memory(buffer, "ND_SHARDED")
+            return Memory(buffer, config.memory_layout.name)
+        height, width = spec.shape
+        has_whole_tiles = height % TILE == 0 and width % TILE == 0
+        return Memory(
+            buffer,
+            config.memory_layout.name,
+            shard_h=tiles(height),
+            shard_w=tiles(width),
+            cores=spec.grid.num_cores(),
+            row=_row_length(spec.grid) if has_whole_tiles else 0,
+            col_major=spec.orientation == ttnn.ShardOrientation.COL_MAJOR,
+        )
 
 
 def _row_length(grid: "CoreRangeSet") -> int:
@@ -177,33 +209,45 @@ def _row_length(grid: "CoreRangeSet") -> int:
     return row
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=_REMEMBERED_MEMORIES)
 def memory_named(name: str) -> Memory:
-    """A Memory from its text, or from a short form: dram, l1, height, L1_BLOCK_SHARDED, dram_width."""
+    """Read a Memory from its text, or from a short form such as dram, l1, height, L1_BLOCK_SHARDED or dram_width."""
     kind, _, shards = str(name).strip().upper().partition(":")
-    known = {
-        spelling: (buffer, layout)
-        for buffer in ("DRAM", "L1")
-        for layout in _LAYOUTS
-        for spelling in (
-            f"{buffer}_{layout}",
-            f"{buffer}_{layout}".removesuffix("_SHARDED").removesuffix("_INTERLEAVED"),
-        )
-    }
-    found = known.get(kind := kind.replace("-", "_")) or known.get(f"L1_{kind}")
-    if found is None:
+    kind = kind.replace("-", "_")
+    memory = _memory_of_kind(kind) or _memory_of_kind(f"L1_{kind}")
+    if memory is None:
         raise unknown("memory layout", name, ("dram", "l1", "l1_height", "l1_width", "l1_block", "dram_width"))
     if not shards:
-        return Memory(*found)
+        return memory
+
     match = _SHARDS.fullmatch(shards.strip())
-    if not match or found[1] == "INTERLEAVED" or not all(int(number) for number in match.groups()[:3]):
+    if not match or not memory.sharded or any(int(match[part]) == 0 for part in ("height", "width", "cores")):
         raise InputError(f"can't read the shards of {name!r}; write them like 'L1_WIDTH_SHARDED:1x4 on 32/8'")
-    h, w, cores, row = (int(number or 0) for number in match.groups()[:4])
-    return Memory(*found, h, w, cores, row, bool(match[5]))
+    return replace(
+        memory,
+        shard_h=int(match["height"]),
+        shard_w=int(match["width"]),
+        cores=int(match["cores"]),
+        row=int(match["row"] or 0),
+        col_major=bool(match["col_major"]),
+    )
 
 
-def make_tensor(shape: Sequence[int], dtype: str, memory: Memory, device: Any, seed: int | None, std: float = 1) -> Any:
-    """A tiled device tensor of zero-mean values, or, with no seed, of whatever its memory held."""
+def _memory_of_kind(kind: str) -> Memory | None:
+    """Find the buffer and the layout that a name such as L1_WIDTH_SHARDED, L1_WIDTH or DRAM stands for."""
+    for buffer in ("DRAM", "L1"):
+        for layout in _LAYOUTS:
+            full_name = f"{buffer}_{layout}"
+            short_name = full_name.removesuffix("_SHARDED").removesuffix("_INTERLEAVED")
+            if kind in (full_name, short_name):
+                return Memory(buffer, layout)
+    return None
+
+
+def make_tensor(
+    shape: Sequence[int], dtype: str, memory: Memory, device: Device, seed: int | None, std: float = 1
+) -> Tensor:
+    """Make a tiled device tensor of zero-mean values or, with no seed, of whatever its memory held."""
     import ttnn
 
     ttnn_dtype = getattr(ttnn.DataType, dtype)
@@ -216,15 +260,18 @@ def make_tensor(shape: Sequence[int], dtype: str, memory: Memory, device: Any, s
     return ttnn.to_device(host, device, memory.to_ttnn())
 
 
-def fill_l1(device: Any, bytes_per_core: int) -> Any:
-    """A tensor that takes about this much of every core's L1, or None if that is less than a tile."""
-    grid, count = device.compute_with_storage_grid_size(), bytes_per_core // TILE_BYTES["BFLOAT16"]
-    shape = (TILE * count, TILE * grid.x * grid.y)
-    return make_tensor(shape, "BFLOAT16", memory_named("l1"), device, None) if count else None
+def fill_l1(device: Device, bytes_per_core: int) -> Tensor | None:
+    """Make a tensor that takes about this much of every core's L1. Return None if that is less than a tile."""
+    tiles_per_core = bytes_per_core // DType.BFLOAT16.tile_bytes
+    if not tiles_per_core:
+        return None
+    grid = device.compute_with_storage_grid_size()
+    shape = (TILE * tiles_per_core, TILE * grid.x * grid.y)
+    return make_tensor(shape, DType.BFLOAT16, memory_named("l1"), device, None)
 
 
-def make_mesh_tensor(shape: Sequence[int], dtype: str, device: Any, seed: int | None) -> Any:
-    """As `make_tensor` in DRAM, with other values on each chip. The first dim of `shape` is 1."""
+def make_mesh_tensor(shape: Sequence[int], dtype: str, device: Device, seed: int | None) -> Tensor:
+    """Do as `make_tensor` in DRAM, with other values on each chip. The first dim of `shape` is 1."""
     if seed is None:
         return make_tensor(shape, dtype, memory_named(DRAM), device, None)
     import torch
@@ -235,13 +282,3 @@ def make_mesh_tensor(shape: Sequence[int], dtype: str, device: Any, seed: int | 
     return ttnn.from_torch(
         values, getattr(ttnn.DataType, dtype), layout=ttnn.TILE_LAYOUT, device=device, mesh_mapper=mapper
     )
-
-
-def repeated(tensor: Any, times: Sequence[int]) -> Any:
-    """`ttnn.repeat` into DRAM. Older releases can't repeat a block format, so there it goes by way of bf16."""
-    import ttnn
-
-    if not is_block_float(tensor.dtype.name) or ttnn_is_at_least(0, 81):
-        return ttnn.repeat(tensor, times, memory_config=ttnn.DRAM_MEMORY_CONFIG)
-    wide = ttnn.typecast(tensor, ttnn.bfloat16, memory_config=ttnn.DRAM_MEMORY_CONFIG)
-    return ttnn.typecast(ttnn.repeat(wide, times), tensor.dtype)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from mmtune.ops.chip import Chip
 from mmtune.ops.matmul.candidate import TWO_D
 from mmtune.ops.matmul.problem import Problem
 from mmtune.ops.tensors import DRAM, Memory, make_tensor, memory_named
+from mmtune.ops.types import TorchTensor
 
 if TYPE_CHECKING:
     import ttnn
@@ -20,35 +21,46 @@ PADDING_STDS = 2.0
 SAFE_K_BLOCK_TILES = 4
 
 
+class _Wanted(NamedTuple):
+    """An operand that is to be made."""
+
+    shape: Sequence[int]
+    dtype: str
+    memory: Memory
+    std: float
+
+
+def stored_shapes(p: Problem) -> tuple[tuple[int, int, int], tuple[int, int, int]]:
+    """Return the shapes of A and B as they lie in memory, before any transpose."""
+    a_shape = (p.batch_a, p.M, p.K)
+    if p.transpose_a:
+        a_shape = (p.batch_a, p.K, p.M)
+    b_shape = (p.batch_b, p.K, p.N)
+    if p.transpose_b:
+        b_shape = (p.batch_b, p.N, p.K)
+    return a_shape, b_shape
+
+
 def operands(p: Problem, device: "ttnn.MeshDevice", seed: int | None) -> Sequence["ttnn.Tensor"]:
     """Make A, B and any bias. B is scaled so that the product has unit variance and an activation still matters."""
-    a_shape = (p.batch_a, *((p.K, p.M) if p.transpose_a else (p.M, p.K)))
-    b_shape = (p.batch_b, *((p.N, p.K) if p.transpose_b else (p.K, p.N)))
-    wanted: list[tuple[Sequence[int], str, Memory, float]] = [
-        (a_shape, p.a_dtype, p.a, 1.0),
-        (b_shape, p.b_dtype, p.b, p.K**-0.5),
-    ]
+    a_shape, b_shape = stored_shapes(p)
+    wanted = [_Wanted(a_shape, p.a_dtype, p.a, std=1.0), _Wanted(b_shape, p.b_dtype, p.b, std=p.K**-0.5)]
     if p.bias:
-        wanted.append(((1, p.N), str(p.bias), memory_named(DRAM), 1.0))
+        wanted.append(_Wanted((1, p.N), str(p.bias), memory_named(DRAM), std=1.0))
     if seed is None:
-        return [make_tensor(shape, dtype, memory, device, None) for shape, dtype, memory, _ in wanted]
-    return [
-        _with_dirty_padding(shape, dtype, memory, device, seed + index, std)
-        for index, (shape, dtype, memory, std) in enumerate(wanted)
-    ]
+        return [make_tensor(each.shape, each.dtype, each.memory, device, None) for each in wanted]
+    return [_with_dirty_padding(each, device, seed + index) for index, each in enumerate(wanted)]
 
 
-def _with_dirty_padding(
-    shape: Sequence[int], dtype: str, memory: Memory, device: "ttnn.MeshDevice", seed: int, std: float
-) -> "ttnn.Tensor":
+def _with_dirty_padding(wanted: _Wanted, device: "ttnn.MeshDevice", seed: int) -> "ttnn.Tensor":
     """Make a zero-mean tensor whose tile padding is not zero, as it is not after most ops in a model."""
     import torch
     import ttnn
 
-    values = std * torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
-    ttnn_dtype = getattr(ttnn.DataType, dtype)
-    host = ttnn.from_torch(values, dtype=ttnn_dtype, layout=ttnn.TILE_LAYOUT, pad_value=PADDING_STDS * std)
-    return ttnn.to_device(host, device, memory.to_ttnn())
+    values = wanted.std * torch.randn(*wanted.shape, generator=torch.Generator().manual_seed(seed))
+    ttnn_dtype = getattr(ttnn.DataType, wanted.dtype)
+    host = ttnn.from_torch(values, dtype=ttnn_dtype, layout=ttnn.TILE_LAYOUT, pad_value=PADDING_STDS * wanted.std)
+    return ttnn.to_device(host, device, wanted.memory.to_ttnn())
 
 
 def baseline(op: Op[Problem], p: Problem, chip: Chip) -> tuple[Problem, Config] | None:
@@ -68,10 +80,19 @@ def baseline(op: Op[Problem], p: Problem, chip: Chip) -> tuple[Problem, Config] 
     return plain, op.decode(c.row(order[0]))
 
 
-def reference(p: Problem, /, *tensors: Any) -> Any:
+def reference(p: Problem, /, *tensors: TorchTensor) -> TorchTensor:
+    """Compute the exact result from A, B and any bias."""
     import torch
 
     a, b, *bias = tensors
-    out = (a.mT if p.transpose_a else a) @ (b.mT if p.transpose_b else b)
-    out = out + bias[0] if bias else out
-    return getattr(torch.nn.functional, p.activation.removesuffix("_approx"))(out) if p.activation else out
+    if p.transpose_a:
+        a = a.mT
+    if p.transpose_b:
+        b = b.mT
+    out = a @ b
+    if bias:
+        out = out + bias[0]
+    if p.activation:
+        exact_activation = getattr(torch.nn.functional, p.activation.removesuffix("_approx"))
+        out = exact_activation(out)
+    return out

@@ -9,6 +9,8 @@ from mmtune.ops.tensors import check_sizes
 
 
 class Model(NamedTuple):
+    """The sizes of one transformer layer."""
+
     width: int
     mlp: int
     heads: int
@@ -18,36 +20,46 @@ class Model(NamedTuple):
 
 
 MODELS = {
-    "llama-3.2-1b": Model(2048, 8192, 32, 8, 64),
-    "llama-3.1-8b": Model(4096, 14336, 32, 8, 128),
-    "llama-3.1-70b": Model(8192, 28672, 64, 8, 128),
-    "qwen2.5-7b": Model(3584, 18944, 28, 4, 128),
-    "gpt2": Model(768, 3072, 12, 12, 64, bias=True),
-    "bert-large": Model(1024, 4096, 16, 16, 64, bias=True),
-    "vit-base": Model(768, 3072, 12, 12, 64, bias=True),
-    "vit-large": Model(1024, 4096, 16, 16, 64, bias=True),
-    "dit-xl": Model(1152, 4608, 16, 16, 72, bias=True),
-    "sd3.5-large": Model(2432, 9728, 38, 38, 64, bias=True),
-    "flux.1": Model(3072, 12288, 24, 24, 128, bias=True),
+    "llama-3.2-1b": Model(width=2048, mlp=8192, heads=32, kv_heads=8, head_dim=64),
+    "llama-3.1-8b": Model(width=4096, mlp=14336, heads=32, kv_heads=8, head_dim=128),
+    "llama-3.1-70b": Model(width=8192, mlp=28672, heads=64, kv_heads=8, head_dim=128),
+    "qwen2.5-7b": Model(width=3584, mlp=18944, heads=28, kv_heads=4, head_dim=128),
+    "gpt2": Model(width=768, mlp=3072, heads=12, kv_heads=12, head_dim=64, bias=True),
+    "bert-large": Model(width=1024, mlp=4096, heads=16, kv_heads=16, head_dim=64, bias=True),
+    "vit-base": Model(width=768, mlp=3072, heads=12, kv_heads=12, head_dim=64, bias=True),
+    "vit-large": Model(width=1024, mlp=4096, heads=16, kv_heads=16, head_dim=64, bias=True),
+    "dit-xl": Model(width=1152, mlp=4608, heads=16, kv_heads=16, head_dim=72, bias=True),
+    "sd3.5-large": Model(width=2432, mlp=9728, heads=38, kv_heads=38, head_dim=64, bias=True),
+    "flux.1": Model(width=3072, mlp=12288, heads=24, kv_heads=24, head_dim=128, bias=True),
 }
 OPTIONS = ("tokens", "batch", "chips", "part")
+DEFAULT_TOKENS = 32
 
 
 def problems(name: str, options: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """One chip's share of a layer, split over `chips` by heads and by the MLP's columns."""
+    """Yield one chip's share of a layer, which is split over `chips` by heads and by the MLP's columns."""
     if name.lower() not in MODELS:
         raise unknown("model", name, MODELS)
-    model, part = MODELS[name.lower()], options.get("part", "linear")
-    tokens, batch, chips = options.get("tokens", 32), options.get("batch", 1), options.get("chips", 1)
+    part = options.get("part", "linear")
+    tokens = options.get("tokens", DEFAULT_TOKENS)
+    batch = options.get("batch", 1)
+    chips = options.get("chips", 1)
     check_sizes(tokens=tokens, batch=batch, chips=chips)
-    heads, kv_heads, mlp = (ceil_div(size, chips) for size in (model.heads, model.kv_heads, model.mlp))
+
+    model = MODELS[name.lower()]
+    heads = ceil_div(model.heads, chips)
+    kv_heads = ceil_div(model.kv_heads, chips)
+    mlp = ceil_div(model.mlp, chips)
     if part == "linear":
-        qkv, merged = (heads + 2 * kv_heads) * model.head_dim, heads * model.head_dim
-        for K, N in ((model.width, qkv), (merged, model.width), (model.width, mlp), (mlp, model.width)):
+        qkv_projection = (model.width, (heads + 2 * kv_heads) * model.head_dim)
+        output_projection = (heads * model.head_dim, model.width)
+        mlp_up = (model.width, mlp)
+        mlp_down = (mlp, model.width)
+        for K, N in (qkv_projection, output_projection, mlp_up, mlp_down):
             yield {"batch_a": batch, "M": tokens, "K": K, "N": N, "bias": model.bias}
     elif part == "attention":
-        both = {"batch_a": batch * heads, "batch_b": batch * heads, "M": tokens}
-        yield both | {"K": model.head_dim, "N": tokens, "transpose_b": True}
-        yield both | {"K": tokens, "N": model.head_dim}
+        each_head = {"batch_a": batch * heads, "batch_b": batch * heads, "M": tokens}
+        yield each_head | {"K": model.head_dim, "N": tokens, "transpose_b": True}  # queries times keys
+        yield each_head | {"K": tokens, "N": model.head_dim}  # scores times values
     else:
         raise unknown("part", part, ("linear", "attention"))

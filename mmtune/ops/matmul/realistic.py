@@ -4,6 +4,7 @@ import random
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from mmtune.ops.matmul.operands import stored_shapes
 from mmtune.ops.matmul.problem import Problem
 from mmtune.ops.table import ceil_div
 from mmtune.ops.tensors import TILE, Memory, tiles
@@ -29,11 +30,10 @@ class Operand(NamedTuple):
 def operands(p: Problem, device: "ttnn.MeshDevice", seed: int) -> list[Operand]:
     """Make A, B and any bias, with zero-mean values whose product has unit variance."""
     rng = random.Random(f"{seed} {p.M} {p.K} {p.N}")
-    a_shape = (p.K, p.M) if p.transpose_a else (p.M, p.K)
-    b_shape = (p.N, p.K) if p.transpose_b else (p.K, p.N)
+    a_shape, b_shape = stored_shapes(p)
     made = [
-        _operand((p.batch_a, *a_shape), p.a_dtype, p.a, 1.0, device, rng),
-        _operand((p.batch_b, *b_shape), p.b_dtype, p.b, p.K**-0.5, device, rng),
+        _operand(a_shape, p.a_dtype, p.a, 1.0, device, rng),
+        _operand(b_shape, p.b_dtype, p.b, p.K**-0.5, device, rng),
     ]
     if p.bias:
         bias = _normal((1, p.N), 1.0, rng)
