@@ -16,6 +16,8 @@ T = TypeVar("T")
 _COLLECTIVE_LANDMARK = "full_tensor_bytes"
 LANDMARKS = ("config_json", _COLLECTIVE_LANDMARK)
 TIME_KINDS = ("device_kernel", "host_trace", "host")
+MLIR_NOTE = "tt-mlir rule's pick"
+"""The `notes` of a row whose config is the one that tt-mlir's own rule chooses."""
 
 _MAX_GRID_SIDE = 255
 _SHOWN_CHARACTERS = 40

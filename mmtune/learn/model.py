@@ -2,9 +2,9 @@
 
 import itertools
 import json
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import polars as pl
@@ -13,6 +13,7 @@ from mmtune import store
 from mmtune.errors import InputError
 from mmtune.files import digest, write_atomically
 from mmtune.learn import dataset
+from mmtune.learn.evaluate import ROW_KINDS, Report
 from mmtune.learn.train import Recipe, fit
 from mmtune.measure.search import winner
 from mmtune.ops import Config, Op
@@ -20,12 +21,34 @@ from mmtune.ops.base import ABOUT_VALUES, to_json
 from mmtune.selector import artifact
 from mmtune.selector.artifact import MODEL_FILE, Artifact, entry_key
 
-BASE_FILE, EVALUATION_FILE = "base.mmtune", "evaluation.json"
-_HEADLINE = ("rows", "problems", "top1", "top3", "within_5_percent", "worst", "median_error")
+BASE_FILE = "base.mmtune"
+EVALUATION_FILE = "evaluation.json"
+
+_EVALUATION_FORMAT = 1
+_HEADLINE_FIGURES = ("rows", "problems", "top1", "top3", "within_5_percent", "worst", "median_error")
+_HEADLINE_DECIMALS = 4
+
+_Row: TypeAlias = dict[str, Any]
+"""A row of the store."""
+_Timed: TypeAlias = list[tuple[Config, list[float]]]
+"""Configs, each with its samples in ns."""
+
+
+@dataclass(frozen=True)
+class _Failure:
+    """A config that hung, crashed or was wrong on a build."""
+
+    key: str
+    """The problem and the chip, as `entry_key` writes them."""
+    config: Config
+    build: str | None
 
 
 def train(op: Op[Any], rows: pl.DataFrame, recipe: Recipe, folder: Path) -> Artifact:
-    model = with_entries(op, fit(dataset.of(op, rows), recipe), rows, recipe.base.fingerprint if recipe.base else None)
+    """Train a model, and save it in `folder` beside the artifact that it started from."""
+    fitted = fit(dataset.of(op, rows), recipe)
+    base_build = recipe.base.fingerprint if recipe.base else None
+    model = with_entries(op, fitted, rows, base_build)
     if recipe.base:
         recipe.base.save(folder / BASE_FILE)
     model.save(folder / MODEL_FILE)
@@ -37,36 +60,46 @@ def with_entries(op: Op[Any], model: Artifact, rows: pl.DataFrame, base_build: s
 
     What failed on another build is allowed again once this one has timed it.
     """
-    swept = rows.filter(pl.col("measured") & (pl.col("op") == op.name) & pl.col("space_size").is_not_null())
-    builds = swept["fingerprint"].unique().to_list()
-    # A model trained away from the card, or on another ttnn, is for the build that was swept.
-    elsewhere = len(builds) == 1 and not (op.fingerprint() and op.fingerprint() == base_build)
-    build = builds[0] if elsewhere else model.fingerprint
-    winners, passed = dict(model.winners), set()
-    failures = [(key, config, base_build) for key, configs in model.denied.items() for config in configs]
+    swept = rows.filter(pl.col("measured"), pl.col("op") == op.name, pl.col("space_size").is_not_null())
+    build = _build_served(op, model, swept, base_build)
+    winners = dict(model.winners)
+    failures: list[_Failure] = []
+    for key, configs in model.denied.items():
+        failures += [_Failure(key, config, base_build) for config in configs]
+    passed: set[tuple[str, str]] = set()
+
     for part in swept.partition_by("problem_id"):
-        group = part.to_dicts()
-        key, its_build = entry_key(store.chip_of_row(group[0]).key, group[0]["problem"]), group[0]["fingerprint"]
-        failures += [(key, json.loads(row["config"]), its_build) for row in group if row["status"] in store.FAILED]
-        timed = [(json.loads(row["config"]), row["samples_ns"]) for row in group if row["status"] == "ok"]
-        if timed and its_build == build:
-            if accurate := _accurate(op, group[0], timed):
-                winners[key] = winner(accurate, group[0]["space_size"]) | {"fingerprint": build}
-            passed |= {(key, to_json(config)) for config, _ in timed}
-    denied: dict[str, list[Any]] = {}
-    listed = set()
-    for key, config, its_build in failures:
-        failure = (key, to_json(config))
-        if (its_build == build or failure not in passed) and failure not in listed:
-            listed.add(failure)
-            denied.setdefault(key, []).append(config)
-    current = {key: entry for key, entry in winners.items() if entry["fingerprint"] == build}
-    return replace(model, winners=current, denied=denied, fingerprint=build)
+        problem_rows = part.to_dicts()
+        first = problem_rows[0]
+        key = entry_key(store.chip_of_row(first).key, first["problem"])
+        timed: _Timed = []
+        for row in problem_rows:
+            if row["status"] in store.FAILED:
+                failures.append(_Failure(key, json.loads(row["config"]), first["fingerprint"]))
+            elif row["status"] == "ok":
+                timed.append((json.loads(row["config"]), row["samples_ns"]))
+        if not timed or first["fingerprint"] != build:
+            continue
+        passed.update((key, to_json(config)) for config, _ in timed)
+        accurate = _accurate(op, first, timed)
+        if accurate:
+            winners[key] = winner(accurate, first["space_size"]) | {"fingerprint": build}
+
+    current_winners = {key: entry for key, entry in winners.items() if entry["fingerprint"] == build}
+    return replace(model, winners=current_winners, denied=_denied(failures, passed, build), fingerprint=build)
 
 
-def _accurate(
-    op: Op[Any], row: dict[str, Any], timed: list[tuple[Config, list[float]]]
-) -> list[tuple[Config, list[float]]]:
+def _build_served(op: Op[Any], model: Artifact, swept: pl.DataFrame, base_build: str | None) -> str:
+    """Name the build that a model is for. One trained away from the card, or on another ttnn, is for the swept one."""
+    swept_builds: list[str] = swept["fingerprint"].unique().to_list()
+    installed_build = op.fingerprint()
+    base_is_for_installed_build = bool(installed_build) and installed_build == base_build
+    if len(swept_builds) == 1 and not base_is_for_installed_build:
+        return swept_builds[0]
+    return model.fingerprint
+
+
+def _accurate(op: Op[Any], row: _Row, timed: _Timed) -> _Timed:
     """Keep the timed configs that may win. An older sweep timed some that are over the error budget."""
     problem = op.problem_type(**json.loads(row["problem"]))
     chip = store.chip_of_row(row)
@@ -75,36 +108,63 @@ def _accurate(
     return list(itertools.compress(timed, passes))
 
 
+def _denied(failures: list[_Failure], passed: set[tuple[str, str]], build: str) -> dict[str, list[Config]]:
+    """List each failed config once, by key. `passed` holds the key and the JSON of each config that `build` timed."""
+    denied: dict[str, list[Config]] = {}
+    listed: set[tuple[str, str]] = set()
+    for failure in failures:
+        identity = (failure.key, to_json(failure.config))
+        is_fixed = failure.build != build and identity in passed
+        if is_fixed or identity in listed:
+            continue
+        listed.add(identity)
+        denied.setdefault(failure.key, []).append(failure.config)
+    return denied
+
+
 def recipe_of(path: Path, model: Artifact) -> Recipe:
-    """How to refit the model, for cross-validation."""
-    has_base = model.provenance.get("has_base") and (path / BASE_FILE).is_file()
-    return Recipe(model.provenance.get("seed", 0), artifact.load(path / BASE_FILE) if has_base else None)
+    """Return the recipe that refits the model in `path`, for cross-validation."""
+    seed = model.provenance.get("seed", 0)
+    if model.provenance.get("has_base") and (path / BASE_FILE).is_file():
+        return Recipe(seed, base=artifact.load(path / BASE_FILE))
+    return Recipe(seed)
 
 
-def keep_evaluation(folder: Path, model: Artifact, report: dict[str, Any]) -> None:
+def keep_evaluation(folder: Path, model: Artifact, report: Report) -> None:
     """Leave the headline figures in a model's folder, for `export` to put in the manifest."""
-    figures = {
-        kind: {name: report[kind].get(name) for name in _HEADLINE} for kind in ("measured", "modelled") if report[kind]
-    }
-    rounded = json.loads(json.dumps(figures), parse_float=lambda text: round(float(text), 4))
-    kept = {"format": 1, "model": digest(model.to_bytes()), "held_out": {"method": report["method"], **rounded}}
-    write_atomically(folder / EVALUATION_FILE, json.dumps(kept, indent=1))
+    held_out = {"method": report["method"]}
+    for kind in ROW_KINDS:
+        if report[kind]:
+            held_out[kind] = {name: _rounded(report[kind].get(name)) for name in _HEADLINE_FIGURES}
+    evaluation = {"format": _EVALUATION_FORMAT, "model": digest(model.to_bytes()), "held_out": held_out}
+    write_atomically(folder / EVALUATION_FILE, json.dumps(evaluation, indent=1))
+
+
+def _rounded(figure: float | None) -> float | None:
+    if figure is None:
+        return None
+    return round(figure, _HEADLINE_DECIMALS)
 
 
 def exported(path: Path, arch: str | None) -> Artifact:
-    """The model for one chip, or for all that it knows. The trees are shared between the chips."""
-    model = artifact.load(path)
-    if (path / EVALUATION_FILE).is_file():
-        try:
-            kept = json.loads((path / EVALUATION_FILE).read_text())
-            model = replace(model, held_out=kept["held_out"]) if kept["model"] == digest(model.to_bytes()) else model
-        except (ValueError, KeyError, TypeError):
-            raise InputError(
-                f"{path / EVALUATION_FILE} is damaged; remove it, and run `mmtune evaluate` again"
-            ) from None
+    """Return the model for one arch, or for all that it knows. The arches share the trees."""
+    model = _with_evaluation(artifact.load(path), path / EVALUATION_FILE)
     if arch is None:
         return model
     model.require(arch)
     winners = {key: entry for key, entry in model.winners.items() if f" {arch} " in key}
     denied = {key: configs for key, configs in model.denied.items() if f" {arch} " in key}
     return replace(model, constants={arch: model.constants[arch]}, winners=winners, denied=denied)
+
+
+def _with_evaluation(model: Artifact, path: Path) -> Artifact:
+    """Add the figures that `keep_evaluation` left in `path`, unless they are those of another model."""
+    if not path.is_file():
+        return model
+    try:
+        evaluation = json.loads(path.read_text())
+        if evaluation["model"] != digest(model.to_bytes()):
+            return model
+        return replace(model, held_out=evaluation["held_out"])
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{path} is damaged", "remove it, and run `mmtune evaluate` again") from None

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,12 +18,24 @@ from mmtune.selector import picker, ranker, settings
 
 COLUMNS = ("predicted_ns", "rank", "space_rank", "space_size", "predicted_error")
 
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+class Order(NamedTuple):
+    """The key by which a problem's rows are ranked, lowest first."""
+
+    is_unsafe: bool
+    """What could not be run, or not safely, goes last, however fast."""
+    preference: float
+    estimate_ns: float
+
 
 @dataclass
 class Score:
+    """What is predicted for one row."""
+
     predicted_ns: float
-    order: tuple[bool, float, float]
-    """What could not be run, or not safely, goes last, however fast."""
+    order: Order
     space_rank: int | None
     space_size: int
     predicted_error: float | None
@@ -35,7 +47,7 @@ class Score:
 
 
 def predict(path: Path, artifact: Path | None) -> tuple[str, Counter[str]]:
-    """The table as CSV with the scores added, and how many rows could not be scored for each reason."""
+    """Return the table as CSV with the scores added, and how many rows could not be scored for each reason."""
     table = sheet.read(path, tables.LANDMARKS, "a measurement table (`mmtune advise` takes Tracy reports)")
     tables.require_columns(table)
     if not table.rows:
@@ -63,36 +75,55 @@ def predict(path: Path, artifact: Path | None) -> tuple[str, Counter[str]]:
     scores: dict[int, Score] = {}
     for (name, _, _), cases in problems.items():
         scores.update(zip(cases, _scores(ops.get(name), list(cases.values()), artifact), strict=True))
-    ranks = {i: n for rows in contests.values() for n, i in enumerate(sorted(rows, key=lambda i: scores[i].order), 1)}
+    ranks: dict[int, int] = {}
+    for contest in contests.values():
+        best_first = sorted(contest, key=lambda index: scores[index].order)
+        for rank, index in enumerate(best_first, start=1):
+            ranks[index] = rank
+    return _as_csv(table, scores, ranks), unscored
 
+
+def _as_csv(table: sheet.Sheet, scores: dict[int, Score], ranks: dict[int, int]) -> str:
+    """Write the table with COLUMNS at its end, in place of any that it had. Scores and ranks are by row index."""
     kept = [i for i, name in enumerate(table.header) if sheet.column_name(name) not in COLUMNS]
     lines: list[str] = []
     # With CRLF as its ending, the writer quotes cells that hold either.
     writer = csv.writer(SimpleNamespace(write=lines.append))
     writer.writerow([*(_inert(table.header[i]) for i in kept), *COLUMNS])
     for index, row in enumerate(table.rows):
-        s = scores.get(index)
-        added = s.cells(ranks[index]) if s else [None] * len(COLUMNS)
-        writer.writerow([*(_inert(row.cells[i]) if i < len(row.cells) else "" for i in kept), *added])
-    return "".join(f"{line[:-2]}\n" for line in lines), unscored
+        given = [_inert(row.cells[i]) if i < len(row.cells) else "" for i in kept]
+        added = scores[index].cells(ranks[index]) if index in scores else [None] * len(COLUMNS)
+        writer.writerow([*given, *added])
+    return "".join(line.removesuffix("\r\n") + "\n" for line in lines)
 
 
 def _inert(cell: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
-    try:
-        float(cell)
-    except ValueError:
-        return f"'{cell}" if cell.lstrip()[:1] in ("=", "+", "-", "@") and len(cell) > 1 else cell
+    """Put an apostrophe before a cell that a spreadsheet would run as a formula."""
+    starts_like_formula = len(cell) > 1 and cell.lstrip().startswith(_FORMULA_STARTS)
+    if starts_like_formula and not _is_number(cell):
+        return f"'{cell}"
     return cell
 
 
+def _is_number(cell: str) -> bool:
+    try:
+        float(cell)
+    except ValueError:
+        return False
+    return True
+
+
 def _scores(op: Op[Any], cases: list[tables.Case], artifact_path: Path | None) -> list[Score]:
-    problem, chip = cases[0].problem, cases[0].chip
+    """Score cases that share a problem and a chip."""
+    problem = cases[0].problem
+    chip = cases[0].chip
     artifact = settings.artifact_for(op.name, chip.arch, artifact_path) or ranker.untrained(op, chip.arch)
     given = op.table(problem, chip, [case.config for case in cases])
     x = op.work(ops.Table(**op.facts(problem, chip)) | given)
     terms = ranker.estimate(op, artifact, chip.arch, x)
-    time_ns = ranker.corrected(op, artifact, x, terms, ranker.distance(artifact, chip.arch, op.position(problem)))
+    distance = ranker.distance(artifact, chip.arch, op.position(problem))
+    time_ns = ranker.corrected(op, artifact, x, terms, distance)
+
     denied = artifact.denied_for(problem, chip)
     # Other checks rest on what a table leaves out, such as shard shapes and the free L1.
     rules = [rule for rule in op.rules if rule.kind == "hazard" or rule.name in op.plain_rules]
@@ -109,7 +140,7 @@ def _scores(op: Op[Any], cases: list[tables.Case], artifact_path: Path | None) -
     for i, case in enumerate(cases):
         row = op.identity(problem, chip, case.config)
         same = np.flatnonzero(np.all([getattr(in_order, name) == value for name, value in row.items()], axis=0))
-        order = bool(unsafe[i]), float(preference[i]), float(terms.time_ns[i])
+        order = Order(bool(unsafe[i]), float(preference[i]), float(terms.time_ns[i]))
         space_rank = int(same[0]) + 1 if len(same) else None
         error = None if errors is None else float(errors[i])
         scores.append(Score(float(time_ns[i]), order, space_rank, len(space), error))

@@ -14,7 +14,7 @@ from mmtune.ops.chip import BLACKHOLE, DRAM_PEAK_GBPS, MESH_SHAPES, WORMHOLE, Ch
 from mmtune.ops.program import program
 from mmtune.ops.table import Table, ceil_div
 from mmtune.ops.tensors import DRAM, TILE, TILE_BYTES, check_sizes, dtype_named, make_mesh_tensor, memory_named
-from mmtune.ops.types import Device, Tensor
+from mmtune.ops.types import Device, Tensor, TorchTensor
 
 KINDS = ("all_gather", "reduce_scatter", "all_reduce")
 LINKS = {"galaxy": 4, "p150_x2": 4, "p150_x4": 4, "p150_x8": 2, "p300": 2, "p300_x2": 2, "blackhole_galaxy": 2}
@@ -29,22 +29,31 @@ LINK_PEAK_GBPS = {WORMHOLE: 12.5, BLACKHOLE: 50.0}
 ALL_REDUCE_HANGS_AT = 32
 """The number of chips along an axis from which `ttnn.all_reduce` is not used (#43749)."""
 
+_MAX_BYTES = 64 * 2**30
+_DEFAULT_WORKERS = 4
+"""The workers on a link that are assumed where a call does not set them."""
+_MAX_OPERAND_WIDTH_TILES = 16
+"""The width of each chip's share of a swept tensor. A larger share grows in height."""
+
 
 @dataclass(frozen=True)
 class Problem:
+    """A collective over the chips along one axis."""
+
     full_bytes: int
-    """Of all_gather's output, or of a reduction's input, on one chip."""
+    """The size of all_gather's output, or of a reduction's input, on one chip."""
     devices: int
     kind: str = "all_gather"
     dtype: str = "BFLOAT16"
     ring: bool = False
     """The axis closes into a ring, and the fabric is set up for it."""
     links: int = 1
-    """That the board has along the axis."""
+    """The number of links that the board has along the axis."""
 
     def __post_init__(self) -> None:
         check_sizes(devices=self.devices, links=self.links)
-        if type(self.full_bytes) is not int or not 0 < self.full_bytes <= 2**36 or self.devices < 2:
+        is_valid_size = type(self.full_bytes) is int and 0 < self.full_bytes <= _MAX_BYTES
+        if not is_valid_size or self.devices < 2:
             raise InputError(f"{self.full_bytes} bytes on {self.devices} devices; give up to 64 GiB, on 2 or more")
         if self.kind not in KINDS:
             raise unknown("collective", self.kind, KINDS)
@@ -120,12 +129,16 @@ def rings(board: str, mesh: tuple[int, ...]) -> tuple[bool, ...]:
 
 
 def line_of(chip_board: str, devices: int) -> tuple[int, int]:
-    """The shape of a mesh with this many chips along one axis, which a board can open."""
+    """Return the shape of a mesh with this many chips along one axis, which a board can open."""
     rows, columns = MESH_SHAPES.get(chip_board, (1, devices))
-    return (devices, 1) if columns < devices <= rows else (1, devices)
+    if columns < devices <= rows:
+        return devices, 1
+    return 1, devices
 
 
 class Collective(Op[Problem]):
+    """A collective is tuned over its topology, its links and the workers on each link."""
+
     name = "collective"
     problem_type = Problem
     params = ("is_default", "ring", "links", "workers")
@@ -167,17 +180,15 @@ class Collective(Op[Problem]):
     }
 
     def candidates(self, problem: Problem, chip: Chip) -> Table:
-        workers = (4,) if problem.kind == "all_reduce" else (1, 2, 4)  # all_reduce has no such setting
+        workers = (_DEFAULT_WORKERS,) if problem.kind == "all_reduce" else (1, 2, 4)  # all_reduce has no such setting
         tuned = Table.product(is_default=[0], ring=(0, 1), links=range(1, problem.links + 1), workers=workers)
         return Table.concat([self.table(problem, chip, [{"family": "default"}]), tuned])
 
     def encode(self, problem: Problem, chip: Chip, config: Config) -> Sequence[int]:
-        """The default takes all that the fabric offers."""
-        return (
-            (1, problem.ring, problem.links, 4)
-            if config.get("family") == "default"
-            else super().encode(problem, chip, config)
-        )
+        """Return a config as a row of `params`. The default takes all that the fabric offers."""
+        if config.get("family") == "default":
+            return 1, problem.ring, problem.links, _DEFAULT_WORKERS
+        return super().encode(problem, chip, config)
 
     def facts(self, problem: Problem, chip: Chip) -> dict[str, float]:
         return {
@@ -190,17 +201,27 @@ class Collective(Op[Problem]):
         }
 
     def estimate(self, x: Table, k: Table) -> Table:
-        """all_reduce is a reduce_scatter and an all_gather. A ring sends half of the data each way round."""
+        """Blend latency and transfer time. An all_reduce counts as a reduce_scatter and an all_gather."""
+        # A ring sends half of the data each way round.
         hops = np.where(x.ring, x.devices // 2, x.devices - 1)
-        wire = x.full_bytes * (x.devices - 1) / x.devices / (x.link_peak * x.links * (1 + x.ring))
-        latency = x.gathers * (k.gather_latency + hops * k.gather_hop) + x.scatters * (
-            k.scatter_latency + hops * k.scatter_hop
-        )
-        link = wire * (x.gathers * (1 + k.gather_loss) + x.scatters * (1 + k.scatter_loss))
-        link = link * (1 + k.few_workers * (1 / x.workers - 1 / 4))
-        dram = (x.gathers * 1.0 + x.scatters) * k.dram_passes * x.full_bytes / x.dram_peak + 0 * link
-        time_ns = (latency**k.overlap + np.hypot(link, dram) ** k.overlap) ** (1 / k.overlap)
-        return Table(time_ns=time_ns, floor_ns=wire, latency=latency, link=link, dram=dram)
+        gather_latency_ns = k.gather_latency + hops * k.gather_hop
+        scatter_latency_ns = k.scatter_latency + hops * k.scatter_hop
+        latency_ns = x.gathers * gather_latency_ns + x.scatters * scatter_latency_ns
+
+        sent_bytes = x.full_bytes * (x.devices - 1) / x.devices
+        peak_gbps = x.link_peak * x.links * (1 + x.ring)
+        wire_ns = sent_bytes / peak_gbps
+        wire_passes = x.gathers * (1 + k.gather_loss) + x.scatters * (1 + k.scatter_loss)
+        worker_slowdown = 1 + k.few_workers * (1 / x.workers - 1 / _DEFAULT_WORKERS)
+        link_ns = wire_ns * wire_passes * worker_slowdown
+
+        phases = x.gathers * 1.0 + x.scatters  # as floats, since numpy's sum of two bools is their `or`
+        dram_ns = phases * k.dram_passes * x.full_bytes / x.dram_peak
+        dram_ns = dram_ns + np.zeros_like(link_ns)  # one value for each candidate, as the other terms have
+
+        transfer_ns = np.hypot(link_ns, dram_ns)
+        time_ns = (latency_ns**k.overlap + transfer_ns**k.overlap) ** (1 / k.overlap)
+        return Table(time_ns=time_ns, floor_ns=wire_ns, latency=latency_ns, link=link_ns, dram=dram_ns)
 
     def features(self, x: Table, estimate: Table) -> Mapping[str, Any]:
         names = ("is_default", "ring", "links", "workers", "devices", "gathers", "scatters", "link_peak", "full_bytes")
@@ -215,24 +236,28 @@ class Collective(Op[Problem]):
     def mesh(self, problem: Problem, board: str) -> tuple[tuple[int, int], str | None]:
         return line_of(board, problem.devices), "ring" if problem.ring else "line"
 
-    def operands(self, problem: Problem, device: Device, seed: int | None) -> Sequence[Any]:
-        """About `full_bytes`, in whole tiles on every chip, and split along the width."""
-        share = ceil_div(problem.full_bytes, TILE_BYTES[problem.dtype] * problem.devices)
-        width = min(share, 16)
-        local = (
-            1,
-            1,
-            TILE * ceil_div(share, width),
-            TILE * width * (1 if problem.kind == "all_gather" else problem.devices),
-        )
-        return [make_mesh_tensor(local, problem.dtype, device, seed)]
+    def operands(self, problem: Problem, device: Device, seed: int | None) -> Sequence[Tensor]:
+        """Make a tensor of about `full_bytes`, in whole tiles on every chip, and split along the width."""
+        share_tiles = ceil_div(problem.full_bytes, TILE_BYTES[problem.dtype] * problem.devices)
+        width_tiles = min(share_tiles, _MAX_OPERAND_WIDTH_TILES)
+        height_tiles = ceil_div(share_tiles, width_tiles)
+        if problem.kind != "all_gather":
+            width_tiles *= problem.devices  # each chip starts with partial sums of every share
+        shape = (1, 1, TILE * height_tiles, TILE * width_tiles)
+        return [make_mesh_tensor(shape, problem.dtype, device, seed)]
 
-    def launcher(self, problem: Problem, config: Config, device: Device) -> Callable[..., Any]:
+    def launcher(self, problem: Problem, config: Config, device: Device) -> Callable[..., Tensor]:
         return launcher(problem.kind, config, device)
 
-    def reference(self, problem: Problem, *operands: Any) -> Any:
+    def reference(self, problem: Problem, *operands: TorchTensor) -> TorchTensor:
         import torch
 
-        chips = list(operands[0])
-        whole = torch.cat(chips, -1) if problem.kind == "all_gather" else operands[0].sum(0)
-        return torch.stack(whole.chunk(len(chips), -1) if problem.kind == "reduce_scatter" else [whole] * len(chips))
+        by_chip = operands[0]
+        chips = len(by_chip)
+        if problem.kind == "all_gather":
+            gathered = torch.cat(list(by_chip), -1)
+            return torch.stack([gathered] * chips)
+        total = by_chip.sum(0)
+        if problem.kind == "reduce_scatter":
+            return torch.stack(total.chunk(chips, -1))
+        return torch.stack([total] * chips)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -17,11 +16,12 @@ from mmtune.ops.matmul.candidate import TWO_D, Candidate
 from mmtune.ops.program import program
 from mmtune.ops.table import Array, Table
 from mmtune.ops.tensors import TILE, check_sizes, make_mesh_tensor
-from mmtune.ops.types import Device, Tensor
+from mmtune.ops.types import Device, Tensor, TorchTensor
 
 KINDS = ("all_gather_matmul", "matmul_reduce_scatter")
 COLLECTIVE_ROWS = 2
 """The last rows of the grid, which are left to the collective's workers."""
+_SMALLEST_RING = 3
 _MATMUL = matmul.Matmul()
 
 
@@ -45,26 +45,35 @@ class Problem:
         check_sizes(devices=self.devices)
         if self.kind not in KINDS:
             raise unknown("fused op", self.kind, KINDS)
+        # The matmul's problem checks the fields that the two share, and fills in those that were left empty.
         filled = vars(self.local(""))
         vars(self).update({name: filled[name] for name in vars(self) if name in filled})
-        if self.devices < 3 or self.M % TILE or (self.K if self.gathers else self.N) % (TILE * self.devices):
-            raise InputError(f"{self.kind} needs a ring of 3 or more chips with whole tiles on each; change the sizes")
+        split_size = self.K if self.gathers else self.N
+        has_whole_tiles = self.M % TILE == 0 and split_size % (TILE * self.devices) == 0
+        if self.devices < _SMALLEST_RING or not has_whole_tiles:
+            raise InputError(
+                f"{self.kind} needs a ring of {_SMALLEST_RING} or more chips with whole tiles on each",
+                "change the sizes",
+            )
 
     @property
     def gathers(self) -> bool:
-        return self.kind == KINDS[0]
+        """Tell whether an all_gather comes before the matmul. If not, a reduce_scatter comes after it."""
+        return self.kind == "all_gather_matmul"
 
     def local(self, core_grid: str) -> matmul.Problem:
-        return matmul.Problem(
-            **{k: v for k, v in vars(self).items() if k not in ("devices", "kind")}, core_grid=core_grid
-        )
+        """Return each chip's matmul, on a grid such as `8x6`, or on the whole chip if that is empty."""
+        fields = {name: value for name, value in vars(self).items() if name not in ("devices", "kind")}
+        return matmul.Problem(**fields, core_grid=core_grid)
 
 
 def _local(problem: Problem, chip: Chip) -> matmul.Problem:
+    """Return each chip's matmul, on the cores that the collective leaves free."""
     return problem.local(f"{chip.grid_x}x{chip.grid_y - COLLECTIVE_ROWS}")
 
 
 def _with_semaphores(chip: Chip) -> Chip:
+    """Return the chip without the L1 that the collective's semaphores take."""
     return replace(chip, l1_bytes=chip.l1_bytes - collective.SEMAPHORE_BYTES)
 
 
@@ -109,6 +118,8 @@ def _unfused(p: Problem, device: Device) -> Callable[[Tensor, Tensor], Tensor]:
 
 
 class Fused(Op[Problem]):
+    """A fused op is tuned over the 2D configs of its matmul."""
+
     name = "fused"
     problem_type = Problem
     params = Candidate._fields
@@ -137,11 +148,9 @@ class Fused(Op[Problem]):
     )
 
     # With no timings of the fused ops to model them on, the matmul's own estimate orders the search.
-    work, estimate, features = (
-        staticmethod(_MATMUL.work),
-        staticmethod(_MATMUL.estimate),
-        staticmethod(_MATMUL.features),
-    )
+    work = staticmethod(_MATMUL.work)
+    estimate = staticmethod(_MATMUL.estimate)
+    features = staticmethod(_MATMUL.features)
     decode = staticmethod(_MATMUL.decode)
 
     def candidates(self, problem: Problem, chip: Chip) -> Table:
@@ -161,10 +170,12 @@ class Fused(Op[Problem]):
     def mesh(self, problem: Problem, board: str) -> tuple[tuple[int, int], str | None]:
         return collective.line_of(board, problem.devices), "ring"
 
-    def operands(self, problem: Problem, device: Device, seed: int | None) -> Sequence[Any]:
-        p = problem
-        a = make_mesh_tensor((1, 1, p.M, p.K // p.devices if p.gathers else p.K), p.a_dtype, device, seed)
-        return [a, make_mesh_tensor((1, 1, p.K, p.N), p.b_dtype, device, seed and seed + 1)]
+    def operands(self, problem: Problem, device: Device, seed: int | None) -> Sequence[Tensor]:
+        a_width = problem.K // problem.devices if problem.gathers else problem.K
+        b_seed = seed + 1 if seed else seed
+        a = make_mesh_tensor((1, 1, problem.M, a_width), problem.a_dtype, device, seed)
+        b = make_mesh_tensor((1, 1, problem.K, problem.N), problem.b_dtype, device, b_seed)
+        return [a, b]
 
     def launcher(self, problem: Problem, config: Config, device: Device) -> Callable[..., Tensor]:
         if config["family"] == "unfused":
@@ -177,11 +188,14 @@ class Fused(Op[Problem]):
     def baseline(self, problem: Problem, chip: Chip) -> tuple[Problem, Config] | None:
         return problem, {"family": "unfused"}
 
-    def reference(self, problem: Problem, *operands: Any) -> Any:
+    def reference(self, problem: Problem, *operands: TorchTensor) -> TorchTensor:
         import torch
 
         a, b = operands
-        return torch.cat(list(a), -1) @ b if problem.gathers else torch.stack((a @ b).sum(0).chunk(problem.devices, -1))
+        if problem.gathers:
+            return torch.cat(list(a), -1) @ b
+        sum_over_chips = (a @ b).sum(0)
+        return torch.stack(sum_over_chips.chunk(problem.devices, -1))
 
     def function(self, config: Config) -> str:
         return "fused matmul"
