@@ -1,6 +1,7 @@
 """The path of a user who has tt-metal built from source, and mmtune installed beside it."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -50,7 +51,8 @@ def make_setup(tmp_path):
 
     def run(venv, *variables):
         command = ["make", "setup", f"VENV={venv}", f"PYTHON={python}", *variables]
-        return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+        environment = os.environ | {"MAKEFLAGS": ""}  # `make test` would hand its own flags down
+        return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
 
     return run
 

@@ -145,8 +145,10 @@ def test_the_cpu_example_is_swept_on_real_clocks_and_then_selected(cli, tmp_path
     torch.testing.assert_close(attend(*tensors), op.reference(attend.decision.problem, *tensors))
     assert attend.decision.basis == "measured"
     runner = runners.make(op, runners.target(op, None, None), None)
-    assert not verify.verify(runner, attend.decision.problem, {"head_chunk": 1, "q_chunk": 16}).passed  # 128 calls
+    verdict = verify.verify(runner, attend.decision.problem, {"head_chunk": 1, "q_chunk": 16})
     runner.close()
+    timed = {each.change for each in verdict.neighbours if each.time_ns}
+    assert timed == {"head_chunk=2", "q_chunk=32"}
 
 
 def test_collectives_are_predicted_within_a_tenth_on_sizes_left_out(tmp_path):

@@ -158,7 +158,7 @@ def test_tune_mode_times_once_across_threads_and_processes_and_again_for_a_new_b
         "FAULTY_FASTEST": "2",
     }
     assert list(ThreadPoolExecutor(2).map(lambda _: python(TUNE, **environment), range(2))) == ["('measured', 2)\n"] * 2
-    assert len(log.read_text().splitlines()) == 1 + 6  # the baseline, and the top six
+    assert len(log.read_text().splitlines()) == 1 + 6 + 2 * 3  # the baseline, the top six, and each caller's pick
     assert python(TUNE, **environment | {"FAULTY_BUILD": "2+b", "FAULTY_FASTEST": "4"}) == "('measured', 4)\n"
 
 
