@@ -1,5 +1,6 @@
 """Host cost of the runtime on a mock board, each figure beside its baseline from the same run."""
 
+import gc
 import statistics
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from operator import truediv
 from pathlib import Path
 from unittest.mock import patch
 
@@ -45,8 +47,11 @@ def report(name: str, value: float, target: float, text: str) -> None:
     print(f"{name:44} {text:52} target {target:g}{verdict}")
 
 
-def in_turns(*calls: Callable[[], object], rounds: int = 40, repeats: int = 100) -> list[float]:
-    """Return the median microseconds of each call. They take turns, so that a busy machine slows all alike."""
+def in_turns(*calls: Callable[[], object], rounds: int = 200, repeats: int = 25) -> list[float]:
+    """Return the first call's median microseconds, and each other's by its median ratio to the first in a round.
+
+    The calls take turns, so that a busy machine slows all alike.
+    """
     times: list[list[float]] = [[] for _ in calls]
     for _ in range(rounds):
         for call, samples in zip(calls, times, strict=True):
@@ -54,7 +59,8 @@ def in_turns(*calls: Callable[[], object], rounds: int = 40, repeats: int = 100)
             for _ in range(repeats):
                 call()
             samples.append((time.perf_counter() - start) / repeats * 1e6)
-    return [statistics.median(samples) for samples in times]
+    first_us = statistics.median(times[0])
+    return [first_us * statistics.median(map(truediv, samples, times[0])) for samples in times]
 
 
 def imports() -> None:
@@ -92,6 +98,9 @@ def _warm_call(device: Device, sizes: tuple[int, ...]) -> None:
 def _first_decisions_ms(device: Device) -> list[float]:
     op = ops.get("matmul")
     specs = [each for each in map(spec.load, sorted(SWEEPS.glob("*.toml"))) if each.op is op]
+    # A full collection walks all of torch's and ttnn's objects, in whichever call it happens to fall.
+    gc.collect()
+    gc.freeze()
     times_ms = []
     for problem in (problem for each in specs for problem in each.problems[:PROBLEMS_FROM_EACH_SPEC]):
         a = b = None  # The last problem's operands make room for this one's.
@@ -121,7 +130,7 @@ def mesh() -> None:
             lambda: [call() for call in issued],
             lambda: mmtune.matmul(x, placed),
             lambda: mmtune.matmul(x, on_host),
-            repeats=20,
+            repeats=5,
         )
     text = f"{ours_us - plain_us:.1f} ({ours_us / plain_us:.2f}x of {plain_us:.0f})"
     report("warm mesh plan, added (us)", ours_us - plain_us, MAX_MESH_ADDED_US, text)

@@ -43,7 +43,7 @@ def matmul(
     """
     if max_error is not None:
         max_error = checked_max_error(max_error)
-    keywords = Keywords(  # By position, which takes half the time.
+    given = (  # These are the fields of `Keywords`. A warm call can't spare the time to build one.
         transpose_a,
         transpose_b,
         activation,
@@ -55,9 +55,17 @@ def matmul(
         weight_dtype,
         placements,
         out_placement,
+        False,
+        False,
     )
-    if out is None and device is None and (result := cache.run_if_known(input, other, bias, keywords)) is not None:
-        return result
+    if out is None and device is None:
+        if compute_kernel_config is None and core_grid is None and placements is None and out_placement is None:
+            result = cache.run_if_known(input, other, bias, given)
+        else:
+            result = cache.run_if_known(input, other, bias, Keywords(*given).key())
+        if result is not None:
+            return result
+    keywords = Keywords(*given)
     if is_torch(input) and is_torch(other):
         input, other, bias = map(operands.autocast, (input, other, bias))
         if _needs_gradient(input, other, bias):

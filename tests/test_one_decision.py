@@ -14,6 +14,7 @@ from conftest import python
 
 import mmtune
 from mmtune.errors import NoConfigError, ShapeError
+from mmtune.ops.chip import chip_of
 
 TILE = 32
 BF16_TILE_BYTES = 2048
@@ -318,7 +319,7 @@ def free_l1_bytes(ttnn, device):
 def l1_filled(ttnn, device, leaving_bytes=LITTLE_L1_BYTES):
     """Take all of each core's L1 but about `leaving_bytes`."""
     banks = ttnn.get_memory_view(device, ttnn.BufferType.L1).num_banks
-    tiles_per_bank = (free_l1_bytes(ttnn, device) - leaving_bytes) // BF16_TILE_BYTES
+    tiles_per_bank = (chip_of(device).l1_bytes - leaving_bytes) // BF16_TILE_BYTES
     shape = ttnn.Shape([TILE * banks, TILE * tiles_per_bank])
     filler = ttnn.allocate_tensor_on_device(shape, ttnn.bfloat16, ttnn.TILE_LAYOUT, device, ttnn.L1_MEMORY_CONFIG)
     try:

@@ -3,7 +3,6 @@
 import importlib.util
 import os
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
@@ -177,21 +176,19 @@ def stand_in() -> str | None:
     return None
 
 
-@cache
-def _l1_view() -> tuple[Callable[..., "ttnn.MemoryView"], "ttnn.BufferType"]:
-    """Look up ttnn's function and buffer type once, because every warm call reads the free L1."""
-    import ttnn
-
-    return ttnn.get_memory_view, ttnn.BufferType.L1
-
-
 def free_l1_bytes(device: Device) -> int:
     """Return the room below the lowest L1 tensor. Circular buffers can't use the holes above it."""
-    memory_view, l1 = _l1_view()
-    view = memory_view(device, l1)
+    import ttnn
+
+    view = ttnn.get_memory_view(device, ttnn.BufferType.L1)
     free: int = view.total_bytes_free_per_bank
     if free == view.largest_contiguous_bytes_free_per_bank:  # no holes, and L1 fills from the top
         return free
+    return lowest_allocation(view)
+
+
+def lowest_allocation(view: "ttnn.MemoryView") -> int:
+    """Return the address of the lowest block that is in use."""
     return min(int(block["address"]) for block in view.block_table if block["allocated"] == "yes")
 
 

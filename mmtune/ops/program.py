@@ -60,10 +60,10 @@ def _one_direct_call(lines: Sequence[Line], inputs: Sequence[Variable]) -> Progr
     owner, name = _owner_and_name(only)
     constants = {key: built(value) for key, value in only.keywords.items() if key not in bias_keywords}
 
-    def without_bias(a: object, b: object, *_: object) -> Any:
+    def without_bias(a: object, b: object, _bias: object = None, _device: object = None, _keep: bool = True) -> Any:
         return getattr(owner, name)(a, b, **constants)
 
-    def with_bias(a: object, b: object, bias: object, *_: object) -> Any:
+    def with_bias(a: object, b: object, bias: object, _device: object = None, _keep: bool = True) -> Any:
         return getattr(owner, name)(a, b, **{bias_keywords[0]: bias}, **constants)
 
     return with_bias if bias_keywords else without_bias
@@ -100,6 +100,8 @@ def _evaluator(expression: Expression) -> Evaluator:
             return itemgetter(name)
         case Call(args=args, keywords=keywords):
             module, name = _owner_and_name(expression)
+            if _takes_only_variables(expression):
+                return _plain_caller(module, name, args, keywords)
             return _caller(lambda _: module, name, args, keywords)
         case Method(owner, name, args, keywords):
             return _caller(_evaluator(owner), name, args, keywords)
@@ -120,6 +122,22 @@ def _owner_and_name(function: Call) -> tuple[object, str]:
     """Split a function's path. The function is looked up at each call, so that whatever wraps it sees the call."""
     *owners, name = function.path.split(".")
     return reduce(getattr, owners, importlib.import_module(function.module)), name
+
+
+def _takes_only_variables(function: Call) -> bool:
+    """Tell whether a call has one or two variables for its arguments, and constants for its keywords."""
+    has_variables = 1 <= len(function.args) <= 2 and all(isinstance(arg, Variable) for arg in function.args)
+    return has_variables and not any(map(_varies, function.keywords.values()))
+
+
+def _plain_caller(module: object, name: str, args: Sequence[Any], keywords: Mapping[str, Expression]) -> Evaluator:
+    """Do as `_caller` for the usual device op, with fewer steps of Python."""
+    constants = {key: built(value) for key, value in keywords.items()}
+    first = args[0].name
+    last = args[-1].name
+    if len(args) == 1:
+        return lambda variables: getattr(module, name)(variables[first], **constants)
+    return lambda variables: getattr(module, name)(variables[first], variables[last], **constants)
 
 
 def _caller(owner: Evaluator, name: str, args: Sequence[Expression], keywords: Mapping[str, Expression]) -> Evaluator:

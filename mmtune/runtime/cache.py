@@ -13,6 +13,7 @@ from typing import NamedTuple
 import ttnn
 
 from mmtune.ops import resources
+from mmtune.ops.chip import lowest_allocation
 from mmtune.ops.types import AnyTensor, Device
 from mmtune.plan.placement import ONE_CHIP, Mesh
 from mmtune.runtime import capture, mesh, operands
@@ -22,6 +23,8 @@ from mmtune.runtime.keywords import Keywords
 MAX_CALLS = 4096
 NAME = "calls"
 _TENSOR = ttnn.Tensor
+_L1 = ttnn.BufferType.L1
+_memory_view = ttnn._ttnn.device.GetMemoryView  # `ttnn.get_memory_view` only calls this.
 _clock = count()
 _lock = threading.Lock()
 capture.watch()
@@ -37,7 +40,8 @@ class Key(NamedTuple):
     keywords: Hashable
 
 
-class Specs(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Specs:
     """The compared part of a signature. Each field is None where the operand is not a ttnn tensor."""
 
     a: object
@@ -48,7 +52,7 @@ class Specs(NamedTuple):
     """How each operand lies on the mesh. None on one chip."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Entry:
     key: Key
     specs: Specs
@@ -101,7 +105,7 @@ def call_for(a: AnyTensor, b: AnyTensor, bias: AnyTensor, keywords: Keywords, de
     return call
 
 
-def run_if_known(a: AnyTensor, b: AnyTensor, bias: AnyTensor, keywords: Keywords) -> AnyTensor | None:
+def run_if_known(a: AnyTensor, b: AnyTensor, bias: AnyTensor, keywords_key: Hashable) -> AnyTensor | None:
     """Run a call on device tensors whose signature is in the cache, or else return None. This is the warm path."""
     if type(a) is not _TENSOR or type(b) is not _TENSOR or (device := a.device()) is None or b.device() is None:
         return None
@@ -113,16 +117,23 @@ def run_if_known(a: AnyTensor, b: AnyTensor, bias: AnyTensor, keywords: Keywords
         return None
     try:
         cache = resources.by_device[device.id()][NAME]
-        entries = cache.entries[a.logical_volume(), b.logical_volume(), bias_volume, keywords.key()]
+        entries = cache.entries[a.logical_volume(), b.logical_volume(), bias_volume, keywords_key]
     except KeyError:
         return None
     for entry in entries:
-        a_spec, b_spec, bias_spec, topologies = entry.specs
-        if not (a.spec == a_spec and b.spec == b_spec and (bias is None or bias.spec == bias_spec)):
+        specs = entry.specs
+        if not (a.spec == specs.a and b.spec == specs.b and (bias is None or bias.spec == specs.bias)):
             continue
-        if topologies is None or topologies == _topologies(a, b, bias):
-            entry.last_used = next(_clock)
-            return entry.call.run(a, b, bias, device)
+        if specs.topologies is not None and specs.topologies != _topologies(a, b, bias):
+            continue
+        entry.last_used = next(_clock)
+        # These lines repeat `free_l1_bytes` and the start of `Call.run`, which saves a tenth of a plain call's time.
+        view = _memory_view(device, _L1)
+        free_bytes = view.total_bytes_free_per_bank
+        if free_bytes != view.largest_contiguous_bytes_free_per_bank:
+            free_bytes = lowest_allocation(view)
+        run = entry.call.by_free_l1.get(free_bytes) or entry.call.run
+        return run(a, b, bias, device, True)
     return None
 
 
@@ -139,5 +150,9 @@ def _spec(tensor: AnyTensor) -> object:
     return tensor.spec if isinstance(tensor, _TENSOR) else None
 
 
-def _topologies(*tensors: AnyTensor) -> tuple[object, ...]:
-    return tuple([tensor.tensor_topology() for tensor in tensors if isinstance(tensor, _TENSOR)])
+def _topologies(a: AnyTensor, b: AnyTensor, bias: AnyTensor) -> tuple[object, ...]:
+    return (
+        a.tensor_topology() if isinstance(a, _TENSOR) else None,
+        b.tensor_topology() if isinstance(b, _TENSOR) else None,
+        bias.tensor_topology() if isinstance(bias, _TENSOR) else None,
+    )

@@ -75,7 +75,7 @@ class Call:
         self.latest = self.usual
         """The plan that last ran with an amount of free L1 that was new."""
         self._for_short_l1: list[Runnable] = []
-        self._by_free_l1: dict[int, Callable[..., AnyTensor]] = {}
+        self.by_free_l1: dict[int, Callable[..., AnyTensor]] = {}
         """What has run with each amount of free L1."""
         self._refused: list[Config] = []
         self._keep_default = ""
@@ -85,7 +85,7 @@ class Call:
     def run(self, a: AnyTensor, b: AnyTensor, bias: AnyTensor, device: Device, keep: bool = True) -> AnyTensor:
         """Compute the product. Without `keep`, no host operand is cached."""
         free_bytes = free_l1_bytes(device)
-        known = self._by_free_l1.get(free_bytes)
+        known = self.by_free_l1.get(free_bytes)
         if known is not None:
             return known(a, b, bias, device, keep)
 
@@ -144,16 +144,16 @@ class Call:
     def _plan_again(self) -> None:
         self.usual = Runnable(self.request, self._rewritten(self.request.mesh.chip))
         self._for_short_l1.clear()
-        self._by_free_l1.clear()
+        self.by_free_l1.clear()
 
     def _remember(self, runnable: Runnable, free_bytes: int, device: Device) -> None:
         runnable.has_run = True
         self.latest = runnable
         if capture.is_active(device):  # It may not be the plan that this much L1 usually gets.
             return
-        if len(self._by_free_l1) >= MAX_AMOUNTS_OF_L1:
-            self._by_free_l1.clear()
-        self._by_free_l1[free_bytes] = runnable.entry_point()
+        if len(self.by_free_l1) >= MAX_AMOUNTS_OF_L1:
+            self.by_free_l1.clear()
+        self.by_free_l1[free_bytes] = runnable.entry_point()
 
     def _tune(self, device: Device) -> None:
         """In tune mode, time the local matmul's best few configs before the first run."""
