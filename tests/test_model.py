@@ -56,9 +56,9 @@ def test_estimates_grow_with_each_size_and_with_fidelity(p, chip):
 @settings(max_examples=15)
 @given(problems, chips)
 def test_the_beam_finds_nearly_the_best_of_the_whole_space(p, chip):
-    best = ranker.rank(MATMUL, artifact_for("matmul", chip.arch), p, chip, MATMUL.space(p, chip), whole=False).time_ns[
-        0
-    ]
+    best = ranker.rank(
+        MATMUL, artifact_for("matmul", chip.arch), p, chip, MATMUL.space(p, chip), shortlist=True
+    ).time_ns[0]
     assert decide(p, chip).predicted_ns < 1.15 * best
 
 

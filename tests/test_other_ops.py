@@ -115,7 +115,7 @@ def test_a_search_asks_the_op_for_its_default_and_its_families():
 
     candidates = Table.product(size=range(20))
     assert neighbours(candidates, 3, Renamed()) == [2, 4, 10, 19]
-    ranking = Ranking(candidates, np.ones(20), Table(), 0)
+    ranking = Ranking(candidates, np.ones(20), np.zeros(20), Table(), 0)
     search = Search(ranking, lambda index, count: [1.0] * count, budget=2, op=Renamed())
     assert list(search.run("quick").samples) == [0, 19]
 

@@ -57,7 +57,7 @@ def bowl(noise=0.0):
             for _ in range(count)
         ]
 
-    return Search(ranker.Ranking(table, np.ones(100), Table(), 0), measure), calls
+    return Search(ranker.Ranking(table, np.ones(100), np.zeros(100), Table(), 0), measure), calls
 
 
 def test_the_efforts():

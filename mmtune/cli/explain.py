@@ -19,6 +19,7 @@ from mmtune.plan import named as by_name
 from mmtune.plan.advice import Advice
 from mmtune.selector import picker, settings
 from mmtune.selector.decision import Decision
+from mmtune.selector.uncertainty import RANGE_SHARE
 
 Text = Annotated[str | None, typer.Option(show_default=False)]
 _LAYOUTS = "dram, l1, l1_height, l1_width, l1_block or dram_width."
@@ -231,7 +232,8 @@ def _print_pick(decision: Decision, space_size: int) -> None:
         print(f"{decision.problem} on {decision.chip.board}\n")
     print(f"pick        {decision.op}, {decision.family} {brief(decision.config)}")
     print(f"basis       {decision.basis}: {decision.reason}, among {space_size:,} candidates")
-    time = f"{microseconds(decision.predicted_ns)}, modelled"
+    low, high = map(microseconds, decision.predicted_range_ns)
+    time = f"{microseconds(decision.predicted_ns)}, modelled; {RANGE_SHARE:.0%} range {low} to {high}"
     if decision.extrapolating:
         time += "; extrapolating: nothing like it was timed"
     print(f"time        {time}")

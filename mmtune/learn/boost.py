@@ -11,16 +11,17 @@ from mmtune.learn.dataset import Dataset
 from mmtune.ops.table import Array
 from mmtune.selector.trees import Trees
 
-ROUNDS = 300
+ROUNDS = 160
 HUBER = 0.08
 """The log error beyond which a row pulls no harder."""
 PARAMETERS = {
-    "learning_rate": 0.15,
-    "max_depth": 6,
-    "num_leaves": 32,
+    "learning_rate": 0.2,
+    "max_depth": 8,
+    "num_leaves": 16,
+    "max_bin": 31,
     "min_data_in_leaf": 5,
     "lambda_l2": 10.0,
-    "feature_fraction": 0.5,
+    "feature_fraction": 0.8,
     "extra_trees": True,
     "use_missing": False,
     "feature_pre_filter": False,

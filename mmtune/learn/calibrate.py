@@ -112,7 +112,7 @@ def calibrate(data: Dataset, start: Artifact, importance: Array, correction: Arr
     `firmness` divides the constants' spreads, and so holds them closer to those of `start`.
     """
     if len(data) > MAX_ROWS:
-        kept = _sample_of_problems(data)
+        kept = sample_of_problems(data)
         data = data.take(kept)
         importance = importance[kept]
         correction = correction[kept]
@@ -136,7 +136,7 @@ def calibrate(data: Dataset, start: Artifact, importance: Array, correction: Arr
     return replace(start, constants=constants, overheads=overheads)
 
 
-def _sample_of_problems(data: Dataset) -> Array:
+def sample_of_problems(data: Dataset) -> Array:
     """Return a mask of whole problems, drawn at random until they have `MAX_ROWS` rows."""
     groups = data.groups()
     sizes = np.bincount(groups)

@@ -11,7 +11,7 @@ import polars as pl
 from mmtune.importers.tables import MLIR_NOTE
 from mmtune.learn.calibrate import on_host, overheads_of
 from mmtune.learn.dataset import Dataset
-from mmtune.learn.train import Recipe, fit, predict
+from mmtune.learn.train import Predictions, Recipe, fit, predict
 from mmtune.ops.table import Array
 from mmtune.selector.artifact import Artifact
 from mmtune.selector.ranker import preference
@@ -62,8 +62,7 @@ def held_out(
     else:
         fold = np.where(seen, folds_by_shape(shapes, recipe.seed), _UNSEEN)
 
-    predicted_ns = np.empty(len(data))
-    estimated_ns = np.empty(len(data))
+    found = Predictions(np.empty(len(data)), np.empty(len(data)), np.empty(len(data)))
     on_clock_ns = np.empty(len(data))
     for number in progress(np.unique(fold).tolist()):
         test = fold == number
@@ -74,9 +73,10 @@ def held_out(
         else:
             scorer = fit(data.take(~test), recipe)
         part = data.take(test)
-        predicted_ns[test], estimated_ns[test] = predict(part, scorer)
-        on_clock_ns[test] = on_host(predicted_ns[test], *overheads_of(part, scorer.overheads))[0]
-    return with_predictions(data, predicted_ns, estimated_ns, on_clock_ns)
+        for column, values in zip(found, predict(part, scorer), strict=True):
+            column[test] = values
+        on_clock_ns[test] = on_host(found.predicted_ns[test], *overheads_of(part, scorer.overheads))[0]
+    return with_predictions(data, found, on_clock_ns)
 
 
 def method(data: Dataset, model: Artifact, recipe: Recipe, by_source: bool) -> str:
@@ -102,14 +102,15 @@ def method(data: Dataset, model: Artifact, recipe: Recipe, by_source: bool) -> s
     return " ".join(words)
 
 
-def with_predictions(data: Dataset, predicted: Array, estimated: Array, on_clock: Array) -> pl.DataFrame:
+def with_predictions(data: Dataset, predictions: Predictions, on_clock: Array) -> pl.DataFrame:
     """Return the rows with the predicted times in ns, and the other columns that `problems` reads."""
     return data.rows.with_columns(
-        predicted_ns=predicted,
+        predicted_ns=predictions.predicted_ns,
+        spread=predictions.spread,
         # What the source's clock would show: the only figure that can be held against a host timing.
         on_clock_ns=on_clock,
-        ours=preference(data.op, data.x, predicted),
-        physics=estimated,
+        ours=preference(data.op, data.x, predictions.predicted_ns, predictions.spread),
+        physics=predictions.estimated_ns,
         explicit=~data.op.is_default(data.x),
         safe=pl.Series(_safe(data)),
     )

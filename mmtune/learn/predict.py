@@ -120,16 +120,15 @@ def _scores(op: Op[Any], cases: list[tables.Case], artifact_path: Path | None) -
     artifact = settings.artifact_for(op.name, chip.arch, artifact_path) or ranker.untrained(op, chip.arch)
     given = op.table(problem, chip, [case.config for case in cases])
     x = op.work(ops.Table(**op.facts(problem, chip)) | given)
-    terms = ranker.estimate(op, artifact, chip.arch, x)
     distance = ranker.distance(artifact, chip.arch, op.position(problem))
-    time_ns = ranker.corrected(op, artifact, x, terms, distance)
+    time_ns, spread, terms = ranker.predict(op, artifact, chip.arch, x, distance)
 
     denied = artifact.denied_for(problem, chip)
     # Other checks rest on what a table leaves out, such as shard shapes and the free L1.
     rules = [rule for rule in op.rules if rule.kind == "hazard" or rule.name in op.plain_rules]
     unsafe = ~np.all([np.broadcast_to(rule.holds(problem, chip, given), len(given)) for rule in rules], axis=0)
     unsafe = unsafe | ~picker.spared(op, problem, chip, given, denied)
-    preference = ranker.preference(op, given, time_ns)
+    preference = ranker.preference(op, given, time_ns, spread)
 
     errors = op.error(problem, chip, given)
 

@@ -62,8 +62,8 @@ def refreshed(op: Op[Any], rows: pl.DataFrame, current: Artifact, folder: Path) 
     recipe = Recipe(base=current)
     new = model.train(op, rows, recipe, folder)
 
-    predicted_ns, estimated_ns = predict(data, current)
-    scored_by_current = evaluate.with_predictions(data, predicted_ns, estimated_ns, on_clock=predicted_ns)
+    predictions = predict(data, current)
+    scored_by_current = evaluate.with_predictions(data, predictions, on_clock=predictions.predicted_ns)
     current_report = _report(data, scored_by_current, is_judged)
     new_report = _report(data, evaluate.held_out(data, new, recipe), is_judged)
     if not current_report["measured"]["problems"]:

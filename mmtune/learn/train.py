@@ -1,12 +1,14 @@
 """Train a model: calibrate the cost model, then fit the ranker to what it gets wrong."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
+from mmtune.learn import familiarity
 from mmtune.learn.boost import ROUNDS, boost, frozen
-from mmtune.learn.calibrate import calibrate
+from mmtune.learn.calibrate import MAX_ROWS, calibrate, on_host, overheads_of, sample_of_problems
 from mmtune.learn.dataset import Dataset
 from mmtune.ops.table import Array
 from mmtune.selector import ranker
@@ -23,6 +25,9 @@ BASE_FIRMNESS = 5.0
 """How much more a base artifact's constants are believed than the priors."""
 ROUNDS_ON_BASE = ROUNDS // 3
 """The number of trees that are added to those of a base artifact."""
+SPREAD_FOLDS = 3
+LEAST_SHAPES_FOR_SPREAD = 30
+"""With fewer shapes than this, the size of the errors is not measured."""
 MAX_COVERAGE = 4000
 """The most positions of timed problems that an artifact keeps for a chip."""
 
@@ -41,6 +46,16 @@ class Recipe:
     """An artifact to start from. Its trees are kept, and new ones are added."""
 
 
+class Predictions(NamedTuple):
+    """What a model says about each row of a dataset."""
+
+    predicted_ns: Array
+    """The device time, as the runtime predicts it."""
+    estimated_ns: Array
+    """The same by the cost model alone."""
+    spread: Array
+
+
 def fit(data: Dataset, recipe: Recipe) -> Artifact:
     """Train a model's constants and trees, and record what they were trained on."""
     importance = _importance(data)
@@ -50,29 +65,59 @@ def fit(data: Dataset, recipe: Recipe) -> Artifact:
     model = _starting_model(data, recipe)
     if len(evidence):
         model = _calibrated(evidence, model, importance[is_evidence], recipe)
+    spread_scale = _spread_scale(evidence, model, importance[is_evidence], recipe)
     return replace(
-        model,
-        trees=_boosted_trees(data, model, importance, recipe),
+        _corrected(data, model, importance, recipe),
+        spread_scale=spread_scale,
         fingerprint=data.op.fingerprint(),
         provenance=_provenance(data, recipe),
         held_out={},
-        coverage=_coverage(evidence, model),
         shapes=np.union1d(model.shapes, data.column("shape")),
     )
 
 
-def predict(data: Dataset, model: Artifact) -> tuple[Array, Array]:
-    """Return each row's device time in ns: as the runtime predicts it, and by the cost model alone."""
-    predicted_ns = np.empty(len(data))
-    estimated_ns = np.empty(len(data))
+def predict(data: Dataset, model: Artifact) -> Predictions:
+    """Predict each row's device time."""
+    found = Predictions(np.empty(len(data)), np.empty(len(data)), np.empty(len(data)))
     model = _serving_every_arch(model, data)
     for arch, mask in data.by_arch():
-        x = data.x.take(mask)
-        estimate = ranker.estimate(data.op, model, arch, x)
         distances = _distances(model, arch, data.positions[mask])
-        predicted_ns[mask] = ranker.corrected(data.op, model, x, estimate, distances)
-        estimated_ns[mask] = estimate.time_ns
-    return predicted_ns, estimated_ns
+        prediction = ranker.predict(data.op, model, arch, data.x.take(mask), distances)
+        found.predicted_ns[mask] = prediction.time_ns
+        found.estimated_ns[mask] = prediction.terms.time_ns
+        found.spread[mask] = prediction.spread
+    return found
+
+
+def _corrected(data: Dataset, model: Artifact, importance: Array, recipe: Recipe) -> Artifact:
+    """Give a calibrated model its trees, and its record of what was timed."""
+    evidence = data.take(_evidence(data, recipe))
+    model = replace(model, trees=_boosted_trees(data, model, importance, recipe), coverage=_coverage(evidence, model))
+    if len(evidence):
+        return familiarity.with_counts(evidence, model)
+    return model
+
+
+def _spread_scale(data: Dataset, model: Artifact, importance: Array, recipe: Recipe) -> float:
+    """Measure the errors on unseen shapes, by correcting the model on parts of the data in turn."""
+    if len(data) > MAX_ROWS:
+        kept = sample_of_problems(data)
+        data = data.take(kept)
+        importance = importance[kept]
+    shapes, shape_numbers = np.unique(data.column("shape"), return_inverse=True)
+    if len(shapes) < LEAST_SHAPES_FOR_SPREAD:
+        return model.spread_scale
+
+    predicted_ns = np.empty(len(data))
+    relative_spread = np.empty(len(data))
+    for fold in range(SPREAD_FOLDS):
+        is_left_out = shape_numbers % SPREAD_FOLDS == fold
+        fitted = _corrected(data.take(~is_left_out), model, importance[~is_left_out], recipe)
+        predictions = predict(data.take(is_left_out), replace(fitted, spread_scale=1))
+        predicted_ns[is_left_out] = predictions.predicted_ns
+        relative_spread[is_left_out] = predictions.spread
+    on_clock_ns = on_host(predicted_ns, *overheads_of(data, model.overheads)).total_ns
+    return familiarity.spread_scale(data, on_clock_ns, relative_spread)
 
 
 def _distances(model: Artifact, arch: str, positions: Array) -> Array:

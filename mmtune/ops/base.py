@@ -14,7 +14,7 @@ import numpy as np
 from mmtune.errors import InputError
 from mmtune.ops import build
 from mmtune.ops.chip import Chip
-from mmtune.ops.table import Array, Table
+from mmtune.ops.table import Array, Table, size_class
 from mmtune.ops.types import AnyTensor, Device, TorchTensor
 
 P = TypeVar("P")
@@ -72,6 +72,14 @@ class Families:
         """Return each candidate's family, as a number from 0. Only within a family do the params mean the same."""
         column = vars(candidates).get("family", 0)
         return np.full(len(candidates), column, dtype=int)
+
+    def tiling(self, candidates: Table) -> Array:
+        """Return a number that is equal for candidates that divide the work alike. By default, each has its own."""
+        return np.arange(len(candidates))
+
+    def likeness(self, candidates: Table, index: int) -> Array:
+        """Say how much the time of one candidate tells about each other's: from 0 for nothing to 1 for all."""
+        return np.zeros(len(candidates))
 
 
 class Op(Families, ABC, Generic[P]):
@@ -200,6 +208,10 @@ class Op(Families, ABC, Generic[P]):
     def features(self, x: Table, estimate: Table, /) -> Mapping[str, Any]:
         """Return the columns that the trees see, by name."""
         return vars(x)
+
+    def traits(self, x: Table, /) -> Mapping[str, Any]:
+        """Return small whole numbers that tell kinds of config apart. A kind that was seldom timed is less trusted."""
+        return {name: size_class(getattr(x, name)) for name in self.params if name in vars(x)}
 
     def shape(self, problem: P) -> tuple[int, ...]:
         """Return the sizes of a problem. Evaluation never trains and tests on one shape."""

@@ -20,7 +20,7 @@ class Table(SimpleNamespace):
 
     def __len__(self) -> int:
         for column in vars(self).values():
-            if np.ndim(column):
+            if getattr(column, "ndim", 0):  # This is quicker than np.ndim, which makes an array of a scalar.
                 return len(column)
         return 0
 
@@ -29,9 +29,11 @@ class Table(SimpleNamespace):
 
     def take(self, rows: Array | slice) -> "Table":
         """Return the rows that a mask, an array of indices or a slice selects."""
+        if getattr(rows, "dtype", None) == bool:  # Each column would otherwise search the mask again.
+            rows = np.flatnonzero(rows)
         columns = vars(self).copy()
         for name, column in vars(self).items():
-            if getattr(column, "ndim", 0):  # This is quicker than np.ndim, which makes an array of a scalar.
+            if getattr(column, "ndim", 0):
                 columns[name] = column[rows]
         return Table(**columns)
 
@@ -39,7 +41,7 @@ class Table(SimpleNamespace):
         """Return one row as Python numbers, by the names of the columns."""
         values = vars(self).copy()
         for name, column in vars(self).items():
-            if np.ndim(column):
+            if getattr(column, "ndim", 0):
                 values[name] = column[index].item()
         return values
 
@@ -72,6 +74,21 @@ class Table(SimpleNamespace):
 def ceil_div(a: Numbers, b: Numbers) -> Numbers:
     """Divide and round up."""
     return -(-a // b)
+
+
+def places_in_groups(groups: Array) -> Array:
+    """Count, for each row, the earlier rows of its group."""
+    order = np.argsort(groups, kind="stable")
+    in_order = groups[order]
+    places = np.empty(len(groups))
+    places[order] = np.arange(len(groups)) - in_order.searchsorted(in_order)
+    return places
+
+
+def size_class(sizes: Array) -> Array:
+    """Group sizes by their power of two: 0, 1, 2 to 3, 4 to 7 and so on become 0, 1, 2 and 3."""
+    classes: Array = np.frexp(sizes)[1]
+    return classes
 
 
 @lru_cache(maxsize=REMEMBERED_DIVISORS)

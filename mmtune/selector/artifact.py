@@ -5,30 +5,33 @@ import io
 import json
 import zipfile
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mmtune import ops
+from mmtune import ops, shipped
 from mmtune.errors import InputError
 from mmtune.files import MIB, check_size, write_atomically
 from mmtune.ops import Chip, Config
 from mmtune.ops.base import to_json
 from mmtune.ops.table import Array
+from mmtune.selector import uncertainty
 from mmtune.selector.trees import Trees
 
-FORMAT = 1
+FORMAT = 2
 MODEL_FILE = "model.mmtune"
 """The artifact's name in the folder that `train` writes."""
+REPLACED_MODEL = "replaced_model"
+"""The key in `provenance` that describes a model which a migration replaced."""
 MAX_FILE_BYTES = 256 * MIB
 MAX_UNPACKED_BYTES = 1024 * MIB
 
 _MANIFEST_FILE = "manifest.json"
 _ARRAY_SUFFIX = ".npy"
-_ARRAY_FIELDS = ("trees", "coverage", "shapes")
+_ARRAY_FIELDS = ("trees", "coverage", "shapes", "timed_shapes")
 """These fields are stored as arrays. All the others are in the manifest."""
 _HARDWARE_WORDS = 3
 """A chip's key ends in this many words that describe its hardware."""
@@ -57,6 +60,11 @@ class Artifact:
     """For each chip, the positions of the problems that were timed on it."""
     shapes: Array = field(default_factory=lambda: np.zeros(0, np.uint64))
     """Hashes of the shapes that it was trained on."""
+    traits: list[str] = field(default_factory=list)
+    timed_shapes: dict[str, Array] = field(default_factory=dict)
+    """For each chip, the number of shapes on which each trait, family and value was timed."""
+    spread_scale: float = uncertainty.DEFAULT_SCALE
+    """The size of the errors on shapes that training left out."""
 
     def to_bytes(self) -> bytes:
         """Return the content of the artifact's file. Equal artifacts give equal bytes."""
@@ -76,6 +84,8 @@ class Artifact:
             arrays[f"trees/{tree_field.name}"] = getattr(self.trees, tree_field.name)
         for arch, positions in self.coverage.items():
             arrays[f"coverage/{arch}"] = positions
+        for arch, counts in self.timed_shapes.items():
+            arrays[f"timed_shapes/{arch}"] = counts
         return arrays
 
     def _manifest(self) -> dict[str, Any]:
@@ -177,13 +187,35 @@ def _parsed(data: bytes, path: Path) -> Artifact:
     for name, content in members.items():
         arrays[name.removesuffix(_ARRAY_SUFFIX)] = np.load(io.BytesIO(content), allow_pickle=False)
     # These two describe the file, and are not fields of the artifact.
-    del manifest["format"]
+    written_format = manifest.pop("format")
     del manifest["chips"]
-    return Artifact(
+    artifact = Artifact(
         **manifest,
         trees=Trees(**_in_folder(arrays, "trees/")),
         coverage=_in_folder(arrays, "coverage/"),
         shapes=arrays["shapes"],
+        timed_shapes=_in_folder(arrays, "timed_shapes/"),
+    )
+    if written_format == 1 and artifact.op == "matmul":
+        return _with_shipped_model(artifact)
+    return artifact
+
+
+def _with_shipped_model(old: Artifact) -> Artifact:
+    """Migrate a matmul artifact of format 1, whose constants and trees belong to an earlier cost model.
+
+    The shipped model takes their place. What was measured stays: the winners, the denied configs and their build.
+    """
+    models = {arch: load(shipped.artifact_path(old.op, arch)) for arch in old.constants}
+    shared = next(iter(models.values()))  # The chips' files differ only in their constants.
+    return replace(
+        shared,
+        constants={arch: model.constants[arch] for arch, model in models.items()},
+        fingerprint=old.fingerprint,
+        provenance=shared.provenance | {REPLACED_MODEL: {"provenance": old.provenance, "held_out": old.held_out}},
+        overheads=old.overheads | shared.overheads,
+        winners=old.winners,
+        denied=old.denied,
     )
 
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from mmtune import ops
 from mmtune.ops import Chip, Config, calls
 from mmtune.ops.calls import DEVICE, Call, Line, Name
+from mmtune.selector import uncertainty
 
 Basis = Literal["measured", "predicted", "default"]
 
@@ -48,6 +49,8 @@ class Decision:
     """The modelled relative L2 error of the result. None if the op has no error model."""
     plain_error: float | None = None
     """The same for the plain ttnn call."""
+    spread: float = 0.0
+    """The uncertainty of `predicted_ns`, as the standard deviation of its logarithm."""
     limited_by_l1: bool = False
     """Other tensors leave too little L1 for the usual pick."""
     uploads: tuple[Line, ...] = field(default=(), repr=False, compare=False)
@@ -63,6 +66,12 @@ class Decision:
     @property
     def family(self) -> str:
         return str(self.config.get("family", self.tuned_op))
+
+    @property
+    def predicted_range_ns(self) -> tuple[float, float]:
+        """Return modelled times between which about 80% of measurements fall."""
+        low_ns, high_ns = uncertainty.time_range(self.predicted_ns, self.spread)
+        return float(low_ns), float(high_ns)
 
     @property
     def code(self) -> str:
@@ -85,6 +94,7 @@ class Decision:
             "basis": self.basis,
             "reason": self.reason,
             "predicted_ns": self.predicted_ns,
+            "predicted_range_ns": list(self.predicted_range_ns),
             "predicted_error": self.predicted_error,
             "plain_error": self.plain_error,
             "predicted_is": "modelled",

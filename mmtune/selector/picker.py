@@ -13,7 +13,7 @@ from mmtune.errors import AccuracyError, NoConfigError
 from mmtune.ops import Chip, Config, Op, Table
 from mmtune.ops.base import to_json
 from mmtune.ops.table import Array
-from mmtune.selector import ranker, settings, tuned
+from mmtune.selector import ranker, settings, tuned, variety
 from mmtune.selector.artifact import Artifact, hardware_of
 from mmtune.selector.decision import Basis, Decision, Step
 from mmtune.selector.ranker import Ranking
@@ -94,7 +94,7 @@ class _Question:
         return ranking
 
     def rank(self, candidates: Table) -> Ranking:
-        return ranker.rank(self.op, self.artifact, self.problem, self.chip, candidates, whole=False)
+        return ranker.rank(self.op, self.artifact, self.problem, self.chip, candidates, shortlist=True)
 
     def answer(self, ranking: Ranking, error_limit: float = math.inf) -> Decision:
         """Turn a ranking into a decision. A winner whose error is over the limit is passed over."""
@@ -115,10 +115,11 @@ class _Question:
             basis=pick.basis,
             reason=pick.reason,
             predicted_ns=time_ns,
+            spread=float(pick.ranking.spread[pick.place]),
             steps=(Step(op.function(config), time_ns),),
             extrapolating=pick.basis != "measured" and is_far_from_the_data,
             bottleneck=max(terms, key=terms.__getitem__, default=""),
-            runners_up=self._runners_up(ranking, config),
+            runners_up=self._runners_up(ranking, config, pick.place if pick.ranking is ranking else 0),
             measurement={name: value for name, value in measurement.items() if name not in ("config", "fingerprint")},
             predicted_error=None if errors is None else float(errors[0]),
             plain_error=op.plain_error(self.problem, self.chip),
@@ -170,8 +171,8 @@ class _Question:
         errors = self.op.error(self.problem, self.chip, candidate)
         return errors is None or bool(errors[0] <= error_limit)
 
-    def _runners_up(self, ranking: Ranking, picked: Config) -> tuple[tuple[Config, float], ...]:
-        places = range(min(RUNNERS_UP + 1, len(ranking.time_ns)))
+    def _runners_up(self, ranking: Ranking, picked: Config, first: int) -> tuple[tuple[Config, float], ...]:
+        places = variety.varied(self.op, ranking, RUNNERS_UP + 1, first)
         leaders = [(self.op.decode(ranking.candidates.row(place)), float(ranking.time_ns[place])) for place in places]
         return tuple((config, time_ns) for config, time_ns in leaders if config != picked)[:RUNNERS_UP]
 
@@ -185,7 +186,7 @@ def _search(op: Op[Any], problem: Any, chip: Chip, artifact: Artifact, excluded:
         candidates = allowed(op, problem, chip, op.candidates(problem, chip), exclude)
     if not len(candidates):
         return None
-    return ranker.rank(op, artifact, problem, chip, candidates, whole=False)
+    return ranker.rank(op, artifact, problem, chip, candidates, shortlist=True)
 
 
 def _swept_winners(op: Op[Any], problem: Any, chip: Chip, artifact: Artifact) -> list[Winner]:

@@ -1,67 +1,42 @@
 """Predicted time: the cost model's estimate, times the trees' correction. Training uses the same functions."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mmtune.errors import InputError
 from mmtune.ops import Chip, Op, Table
-from mmtune.ops.table import Array
+from mmtune.ops.table import Array, places_in_groups
+from mmtune.selector import uncertainty
 from mmtune.selector.artifact import Artifact
 
-SHORTLIST = 128
-"""Only this many of the best estimates may be picked. It bounds both the trees' cost and their optimism."""
+SHORTLIST = 320
+"""At run time, the trees score this many candidates."""
+FAMILY_CROWDING = 0.002
+TILING_CROWDING = 0.02
+"""For the shortlist, each better candidate of its family or of its tiling makes one count as this much slower."""
 DEFAULT_MARGIN = 0.02
 """The library's own choice is kept unless another is predicted faster by this share."""
-NEAR, FAR = 1.5, 3.0
-"""Distances from the nearest timed problem at which the trees start to fade, and have no say."""
+PESSIMISM = 0.75
+"""Candidates are ordered as if each took this many spreads longer, so an untried kind must promise more to win."""
+NEAR = 1.5
+FAR = 3.0
+"""The trees start to fade at the first of these distances from a timed problem, and have no say at the second."""
 OTHER_CHIP = 1.0
 """The distance between one problem on two chips."""
 
 
-def untrained(op: Op[Any], arch: str) -> Artifact:
-    """The cost model with its priors, and no trees."""
-    return Artifact(op.name, {arch: {}})
+class Prediction(NamedTuple):
+    """What an artifact says about some candidates."""
 
-
-def estimate(op: Op[Any], artifact: Artifact, arch: str, x: Table) -> Table:
-    priors = {name: constant.on(arch) for name, constant in op.constants.items()}
-    return op.estimate(x, Table(**(priors | artifact.constants[arch])))
-
-
-def feature_matrix(op: Op[Any], names: Sequence[str], x: Table, estimate: Table) -> Array:
-    columns = op.features(x, estimate)
-    if missing := [name for name in names if name not in columns]:
-        raise InputError(f"the artifact uses a feature, {missing[0]}, that this mmtune lacks; upgrade or retrain")
-    matrix = np.empty((len(x), len(names)), dtype=np.float32)
-    for index, name in enumerate(names):
-        matrix[:, index] = columns[name]
-    return matrix
-
-
-def distance(artifact: Artifact, arch: str, position: Sequence[float]) -> float:
-    """How far a problem is from the nearest one that was timed."""
-    nearest = (
-        ((positions - np.asarray(position, dtype=np.float32)) ** 2).sum(axis=1).min() + (other != arch) * OTHER_CHIP**2
-        for other, positions in artifact.coverage.items()
-    )
-    return float(min(nearest, default=np.inf)) ** 0.5  # type: ignore[no-any-return]
-
-
-def corrected(op: Op[Any], artifact: Artifact, x: Table, estimate: Table, distances: Any) -> Array:
-    """Predicted time in ns, never below the op's roofline."""
-    # Far from the data the physics is the better guide, if the op has any.
-    trust = np.clip((FAR - distances) / (FAR - NEAR), 0, 1) if op.constants else 1
-    correction = artifact.trees(feature_matrix(op, artifact.features, x, estimate))
-    time_ns: Array = np.maximum(estimate.time_ns * np.exp(trust * correction), op.floor_ns(estimate))
-    return time_ns
-
-
-def preference(op: Op[Any], candidates: Table, time_ns: Array) -> Array:
-    """What candidates are ordered by: predicted time, with the default's margin."""
-    return np.where(op.is_default(candidates), (1 - DEFAULT_MARGIN) * time_ns, time_ns)
+    time_ns: Array
+    spread: Array
+    """The uncertainty of each time, as the standard deviation of its logarithm."""
+    terms: Table
+    """The cost model's own `time_ns`, and what it is made of."""
 
 
 @dataclass(frozen=True)
@@ -70,20 +45,87 @@ class Ranking:
 
     candidates: Table
     time_ns: Array
+    spread: Array
     terms: Table
     distance: float
 
 
-def rank(op: Op[Any], artifact: Artifact, problem: Any, chip: Chip, candidates: Table, whole: bool = True) -> Ranking:
-    """The shortlist in order, then, if `whole`, the other candidates in theirs."""
+def untrained(op: Op[Any], arch: str) -> Artifact:
+    """Return the cost model with its priors, and no trees."""
+    return Artifact(op.name, {arch: {}})
+
+
+def rank(
+    op: Op[Any], artifact: Artifact, problem: Any, chip: Chip, candidates: Table, shortlist: bool = False
+) -> Ranking:
+    """Put a problem's candidates in order of preference. With `shortlist`, only the more promising are kept."""
     x = op.work(Table(**op.facts(problem, chip)) | candidates)
     terms = estimate(op, artifact, chip.arch, x)
+    if shortlist and op.constants and len(candidates) > SHORTLIST:
+        rows = _shortlisted(op, candidates, terms.time_ns)
+        candidates = candidates.take(rows)
+        x = x.take(rows)
+        terms = terms.take(rows)
     far = distance(artifact, chip.arch, op.position(problem))
-    listed = np.full(len(candidates), not op.constants) | op.is_default(candidates)
-    listed[np.argsort(terms.time_ns, kind="stable")[:SHORTLIST]] = True
-    if not whole:
-        rows = np.flatnonzero(listed)
-        candidates, x, terms, listed = candidates.take(rows), x.take(rows), terms.take(rows), listed[rows]
-    time_ns = corrected(op, artifact, x, terms, far)
-    order = np.lexsort((terms.time_ns, preference(op, candidates, time_ns), ~listed))
-    return Ranking(candidates.take(order), time_ns[order], terms.take(order), far)
+    time_ns, spread, _ = _corrected(op, artifact, chip.arch, x, terms, far)
+    order = np.lexsort((terms.time_ns, preference(op, candidates, time_ns, spread)))
+    return Ranking(candidates.take(order), time_ns[order], spread[order], terms.take(order), far)
+
+
+def predict(op: Op[Any], artifact: Artifact, arch: str, x: Table, distances: Array | float) -> Prediction:
+    """Predict the rows of `op.work`, given their problems' distances from timed ones."""
+    return _corrected(op, artifact, arch, x, estimate(op, artifact, arch, x), distances)
+
+
+def _shortlisted(op: Op[Any], candidates: Table, estimate_ns: Array) -> Array:
+    """Return the rows that go on to the trees. Each family, and each tiling in it, sends its best before its rest."""
+    order = np.argsort(estimate_ns)
+    in_family = places_in_groups(op.family(candidates)[order])
+    in_tiling = places_in_groups(op.tiling(candidates)[order])
+    priority = np.log(estimate_ns[order]) + FAMILY_CROWDING * in_family + TILING_CROWDING * in_tiling
+    priority[op.is_default(candidates)[order]] = -np.inf
+    return np.sort(order[np.argpartition(priority, SHORTLIST)[:SHORTLIST]])
+
+
+def _corrected(op: Op[Any], artifact: Artifact, arch: str, x: Table, terms: Table, distances: Any) -> Prediction:
+    """Apply the trees to the cost model's estimate. No time beats the roofline."""
+    correction = artifact.trees(feature_matrix(op, artifact.features, x, terms))
+    if op.constants:  # Far from the data, the physics is the better guide.
+        correction *= np.clip((FAR - distances) / (FAR - NEAR), 0, 1)
+    time_ns = np.maximum(terms.time_ns * np.exp(correction), op.floor_ns(terms))
+    spread = uncertainty.relative_spread(op, artifact.traits, artifact.timed_shapes.get(arch), x)
+    return Prediction(time_ns, artifact.spread_scale * spread, terms)
+
+
+def preference(op: Op[Any], candidates: Table, time_ns: Array, spread: Array) -> Array:
+    """Return what candidates are ordered by: a cautious time, with the default's margin."""
+    cautious_ns = time_ns * np.exp(PESSIMISM * spread)
+    return np.where(op.is_default(candidates), (1 - DEFAULT_MARGIN) * cautious_ns, cautious_ns)
+
+
+def estimate(op: Op[Any], artifact: Artifact, arch: str, x: Table) -> Table:
+    """Run the op's cost model, with the artifact's constants in place of the priors."""
+    priors = {name: constant.on(arch) for name, constant in op.constants.items()}
+    return op.estimate(x, Table(**(priors | artifact.constants[arch])))
+
+
+def feature_matrix(op: Op[Any], names: Sequence[str], x: Table, terms: Table) -> Array:
+    """Return what the trees see, with a column for each name."""
+    columns = op.features(x, terms)
+    matrix = np.empty((len(x), len(names)), dtype=np.float32, order="F")
+    for index, name in enumerate(names):
+        if name not in columns:
+            raise InputError(f"the artifact uses a feature, {name}, that this mmtune lacks; upgrade or retrain")
+        matrix[:, index] = columns[name]
+    return matrix
+
+
+def distance(artifact: Artifact, arch: str, position: Sequence[float]) -> float:
+    """Return how far a problem is from the nearest one that was timed."""
+    least_square = math.inf
+    for timed_arch, positions in artifact.coverage.items():
+        square = float(((positions - np.asarray(position, dtype=np.float32)) ** 2).sum(axis=1).min())
+        if timed_arch != arch:
+            square += OTHER_CHIP**2
+        least_square = min(least_square, square)
+    return math.sqrt(least_square)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from mmtune import shipped
 from mmtune.errors import FallbackError, FallbackWarning, InputError, unknown
-from mmtune.selector.artifact import MODEL_FILE, Artifact, load
+from mmtune.selector.artifact import MODEL_FILE, REPLACED_MODEL, Artifact, load
 
 MODES = ("predict", "tune", "off")
 REMEMBERED_ARTIFACTS = 32
@@ -58,7 +58,13 @@ class _FileVersion(NamedTuple):
 @lru_cache(maxsize=REMEMBERED_ARTIFACTS)
 def _loaded(path: Path, version: _FileVersion | None) -> Artifact:
     """Load an artifact. The version serves only as part of the cache's key."""
-    return load(path)
+    artifact = load(path)
+    if REPLACED_MODEL in artifact.provenance:
+        warn_once(
+            f"{path} was trained for an earlier cost model, so the shipped model predicts in its place; its measured "
+            "picks still hold, and `mmtune train` on its sweeps restores the rest"
+        )
+    return artifact
 
 
 def artifact_at(path: Path) -> Artifact:

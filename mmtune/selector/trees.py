@@ -6,10 +6,11 @@ from functools import cached_property
 import numpy as np
 
 from mmtune.ops.table import Array
+from mmtune.selector.leaf_tables import LeafTables
 
 MAX_DEPTH = 32
-_CHUNK_ROWS = 512
-"""Rows are walked in chunks, so that the array of their nodes stays small."""
+_CHUNK_ROWS = 1024
+"""Rows are scored in chunks, so that their masks stay in the CPU's cache."""
 
 
 def _no_indices() -> Array:
@@ -18,16 +19,6 @@ def _no_indices() -> Array:
 
 def _no_numbers() -> Array:
     return np.zeros(0, np.float64)
-
-
-@dataclass(frozen=True)
-class _Walk:
-    """The trees' indices as the platform's own integers, with which indexing is fastest, and their depth."""
-
-    roots: Array
-    child: Array
-    feature: Array
-    depth: int
 
 
 @dataclass(frozen=True)
@@ -46,7 +37,7 @@ class Trees:
 
     def __post_init__(self) -> None:
         # Damaged trees are refused as they are loaded, and not at the first prediction.
-        _ = self._walk
+        _ = self._tables
 
     @staticmethod
     def constant(value: float) -> "Trees":
@@ -54,15 +45,15 @@ class Trees:
         first = np.zeros(1, np.int32)
         return Trees(roots=first, child=first, feature=first, threshold=np.array([np.inf]), value=np.array([value]))
 
-    def depth(self) -> int:
-        """Count the splits on the longest path from a root to a leaf. Raises ValueError if there is a cycle."""
-        level = self.roots
-        for depth in range(MAX_DEPTH + 1):
-            splits = level[np.isfinite(self.threshold[level])]
-            if len(splits) == 0:
-                return depth
-            left = self.child[splits]
-            level = np.union1d(left, left + 1)
+    def _levels(self) -> list[Array]:
+        """List the nodes at each depth, from the roots down. Raises ValueError if there is a cycle."""
+        levels = [self.roots]
+        while len(levels) <= MAX_DEPTH:
+            level = levels[-1]
+            left = self.child[level[np.isfinite(self.threshold[level])]]
+            if len(left) == 0:
+                return levels
+            levels.append(np.union1d(left, left + 1))
         raise ValueError("the trees have a cycle")
 
     def __call__(self, features: Array) -> Array:
@@ -70,7 +61,7 @@ class Trees:
         sums = np.zeros(len(features))
         for start in range(0, len(features), _CHUNK_ROWS):
             chunk = slice(start, start + _CHUNK_ROWS)
-            sums[chunk] = self.value.take(self._leaves(features[chunk])).sum(axis=1)
+            sums[chunk] = self._tables.sums(features[chunk])
         return sums
 
     def __add__(self, other: "Trees") -> "Trees":
@@ -84,24 +75,6 @@ class Trees:
             value=np.concatenate([self.value, other.value]),
         )
 
-    def _leaves(self, features: Array) -> Array:
-        """Return the leaf that each row reaches in each tree. All of them go down one level at a time."""
-        walk = self._walk
-        row_count, column_count = features.shape
-        # `take` on a flat array is faster than indexing by row and column.
-        flat_features = features.ravel()
-        row_starts = np.arange(row_count)[:, None] * column_count
-        nodes = np.broadcast_to(walk.roots, (row_count, len(walk.roots)))
-        for _ in range(walk.depth):
-            goes_right = flat_features.take(walk.feature.take(nodes) + row_starts) > self.threshold.take(nodes)
-            nodes = walk.child.take(nodes) + goes_right
-        return nodes
-
     @cached_property
-    def _walk(self) -> _Walk:
-        return _Walk(
-            roots=self.roots.astype(np.intp),
-            child=self.child.astype(np.intp),
-            feature=self.feature.astype(np.intp),
-            depth=self.depth(),
-        )
+    def _tables(self) -> LeafTables:
+        return LeafTables(self._levels(), self.child, self.feature, self.threshold, self.value)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from mmtune.errors import InputError
 from mmtune.ops.base import Config, Op
 from mmtune.ops.chip import Chip, chip_of
-from mmtune.ops.matmul import accuracy, budget, cost, features, l1, launch, presets, space
+from mmtune.ops.matmul import accuracy, budget, cost, features, kinds, l1, launch, presets, space
 from mmtune.ops.matmul import config as configs
 from mmtune.ops.matmul import operands as gate_operands
 from mmtune.ops.matmul.candidate import DRAM_SHARDED, IN0, IN1, REUSE, Candidate
@@ -38,6 +38,9 @@ class Matmul(Op[Problem]):
     work = staticmethod(cost.work)
     estimate = staticmethod(cost.estimate)
     features = staticmethod(features.features)
+    traits = staticmethod(kinds.traits)
+    tiling = staticmethod(kinds.tiling)
+    likeness = staticmethod(kinds.likeness)
     operands = staticmethod(gate_operands.operands)
     reference = staticmethod(gate_operands.reference)
     code = staticmethod(launch.code)

@@ -6,7 +6,7 @@ noise is the rest, and adds in quadrature. docs/accuracy.md explains each term, 
 
 import math
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -173,8 +173,9 @@ def _rounding_the_output(product: Arithmetic, k: Constants) -> Error:
 
 
 @lru_cache(maxsize=4096)
-def _l2(product: Arithmetic) -> float:
-    return modelled(product).l2
+def _l2(*fields: Any) -> float:
+    """Model the error for the fields of an `Arithmetic`, which is built only if they are new."""
+    return modelled(Arithmetic(*fields)).l2
 
 
 def error(p: Problem, c: Table) -> Array:
@@ -187,20 +188,12 @@ def error(p: Problem, c: Table) -> Array:
     way_columns = [column.tolist() for column in np.unravel_index(ways, ranges)]
 
     Kt = p.Kt
-    errors = []
-    for in0_block_w, family, passes, fp32_dest_acc in zip(*way_columns, strict=True):
-        product = Arithmetic(
-            family=family,
-            Kt=Kt,
-            in0_block_w=in0_block_w,
-            a_dtype=p.a_dtype,
-            b_dtype=p.b_dtype,
-            out_dtype=p.out_dtype,
-            phases=passes,
-            fp32_dest_acc=bool(fp32_dest_acc),
-            packer_l1_acc=bool(p.packer_l1_acc),
-            has_bias=bool(p.bias),
-        )
-        errors.append(_l2(product))
+    dtypes = (p.a_dtype, p.b_dtype, p.out_dtype)
+    packer_l1_acc = bool(p.packer_l1_acc)
+    has_bias = bool(p.bias)
+    errors = [
+        _l2(family, Kt, in0_block_w, *dtypes, passes, bool(fp32_dest_acc), packer_l1_acc, has_bias)
+        for in0_block_w, family, passes, fp32_dest_acc in zip(*way_columns, strict=True)
+    ]
     transposing = TRANSPOSING_A.get(p.a_dtype, 0) if p.transpose_a else 0
     return np.asarray(np.hypot(errors, transposing)[way_of_row])

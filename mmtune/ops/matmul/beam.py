@@ -1,36 +1,43 @@
 """The beam: a rough roofline chooses the few tilings that are worth the full cost model at run time.
 
-Only the order that these figures give matters. They are never shown as times.
+Only the order that these figures give matters, and they are never shown as times. They are set so that the beam keeps
+what the full model would choose from the whole space. `mmtune evaluate --policy` reports how often it does not.
 """
 
 import numpy as np
 
 from mmtune.ops.chip import Chip
 from mmtune.ops.dtypes import DType
-from mmtune.ops.matmul.candidate import DRAM_SHARDED, MINIMAL, REUSE
+from mmtune.ops.matmul.candidate import DRAM_SHARDED, FAMILIES, MINIMAL, REUSE
 from mmtune.ops.matmul.problem import Problem
-from mmtune.ops.table import Array, Table
+from mmtune.ops.table import Array, Table, places_in_groups
 
-DRAM_BYTES_PER_CYCLE = 250
-NOC_BYTES_PER_CYCLE = 20
+DRAM_BYTES_PER_CYCLE = 150
+CYCLES_PER_RECEIVED_TILE = 55
+NOC_BYTES_PER_CYCLE = 30
 """What one core receives."""
-WRITE_BYTES_PER_CYCLE = 200
-MOVE_BYTES_PER_CYCLE = 100
+WRITE_BYTES_PER_CYCLE = 1200
+MOVE_BYTES_PER_CYCLE = 15
 CYCLES_PER_PHASE = 16
 """One pass of the matrix unit over a pair of tiles."""
-CYCLES_PER_SUBBLOCK_STEP = 12
-CYCLES_PER_BLOCK = 1500
-CYCLES_PER_OUTPUT_TILE = 30
+CYCLES_PER_SUBBLOCK_STEP = 24
+CYCLES_PER_BLOCK = 300
+CYCLES_PER_OUTPUT_TILE = 400
+CYCLES_PER_LAST_TILE = 50
+"""Nothing hides the first block's load or the last one's write."""
 CYCLES_PER_SHARD_TILE = 40
 """DRAM-sharded's cost for each tile in a core's shards of A and of the output."""
-FULL_L1_SLOWDOWN = 1 / 8
+FULL_L1_SLOWDOWN = 0.5
 """The share of time that is added if the output block and its partial sums fill L1."""
 
+SAME_HEIGHT_SLOWDOWN = 0.02
+"""For variety, each better tiling of the same family and block height makes one count as this much slower."""
 FAR_BEHIND = 2
 WIDTH_FAR_BEHIND = 2
 """A family whose best tiling takes FAR_BEHIND times the leader's cycles keeps only this many."""
 DRAM_SHARDED_WIDENING = 3
 """DRAM-sharded's few tilings differ in ways that a roofline can't see, so its beam is this many times as wide."""
+_GROUPS = 2 * len(FAMILIES)
 
 
 def most_promising(p: Problem, chip: Chip, c: Table, valid: Array, width: int, phases: int) -> Array:
@@ -43,6 +50,11 @@ def most_promising(p: Problem, chip: Chip, c: Table, valid: Array, width: int, p
     leader_cycles = cycles[order[0]]
 
     groups = (2 * c.family + c.transpose_mcast)[order]
+    same_height_ahead = places_in_groups(c.out_block_h[order] * _GROUPS + groups)
+    varied = np.argsort(cycles[order] * (1 + SAME_HEIGHT_SLOWDOWN * same_height_ahead), kind="stable")
+    order = order[varied]
+    groups = groups[varied]
+
     chosen = []
     for group in np.flatnonzero(np.bincount(groups)).tolist():
         rows = order[groups == group]
@@ -79,9 +91,9 @@ def _cycles(p: Problem, chip: Chip, c: Table, phases: int) -> Array:
     tile_product_cycles = phases * CYCLES_PER_PHASE + CYCLES_PER_SUBBLOCK_STEP / subblock_tiles
     math = shares * c.per_core_M * width * p.Kt * tile_product_cycles
 
-    a_received_bytes = c.per_core_M * blocks_across * (p.Kt * tile_bytes.a)
-    b_received_bytes = width * blocks_down * (p.Kt * tile_bytes.b)
-    noc = shares * np.maximum(a_received_bytes, b_received_bytes) / NOC_BYTES_PER_CYCLE
+    a_row_cycles = p.Kt * (CYCLES_PER_RECEIVED_TILE + tile_bytes.a / NOC_BYTES_PER_CYCLE)
+    b_column_cycles = p.Kt * (CYCLES_PER_RECEIVED_TILE + tile_bytes.b / NOC_BYTES_PER_CYCLE)
+    noc = shares * np.maximum(c.per_core_M * blocks_across * a_row_cycles, width * blocks_down * b_column_cycles)
 
     # minimal_matmul writes each block while it computes the next, so only its last block is waited for.
     out_bytes = p.rows * p.Nt * tile_bytes.out
@@ -96,7 +108,7 @@ def _cycles(p: Problem, chip: Chip, c: Table, phases: int) -> Array:
     # Big blocks leave room for few K tiles, and minimal_matmul copies its padding out too.
     l1_share = block_tiles * (tile_bytes.out + DType.FLOAT32.tile_bytes) / chip.l1_bytes
     cycles *= 1 + FULL_L1_SLOWDOWN * l1_share
-    cycles += CYCLES_PER_OUTPUT_TILE * block_tiles * blocks_down * blocks_across
+    cycles += block_tiles * (CYCLES_PER_OUTPUT_TILE * blocks_down * blocks_across + CYCLES_PER_LAST_TILE)
     if is_dram_sharded.any():
         shard_tiles = c.per_core_N + p.Kt / np.maximum(c.in0_shard_cores, 1)
         cycles += np.where(is_dram_sharded, shard_tiles * CYCLES_PER_SHARD_TILE, 0)

@@ -18,10 +18,12 @@ def anywhere(condition: Column) -> bool:
 
 def choose(condition: Column, if_true: Column, if_false: Column) -> Column:
     """Choose row by row, as `np.where` does. If all rows agree, that side is returned as it is, even a scalar."""
+    if not isinstance(condition, np.ndarray):
+        return if_true if condition else if_false
     true_rows = np.count_nonzero(condition)
     if true_rows == 0:
         return if_false
-    if true_rows == np.size(condition):
+    if true_rows == condition.size:
         return if_true
     return np.where(condition, if_true, if_false)
 

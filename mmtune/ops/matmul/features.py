@@ -55,6 +55,11 @@ def features(x: Table, terms: Table) -> dict[str, Column]:
         "b_tile": x.b_tile,
         "out_block_bytes": x.block_h * x.block_w * x.out_tile,
         # The rest.
+        "workers": x.workers,
+        "in0_shard_cores": x.in0_shard_cores,
+        "last_w_share": x.last_w / x.block_w,
+        "last_h_share": x.last_h / x.block_h,
+        "copy_share": x.copied_tiles / x.block_tiles,
         "block_aspect": x.block_h / x.block_w,
         "padding_share": x.zeroed_elements / (terms.load_a + terms.launch),
         "fp32_acc": x.fp32_acc,

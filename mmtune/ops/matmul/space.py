@@ -21,7 +21,7 @@ from mmtune.ops.table import Array, Table, ceil_div, divisors
 
 MAX_BLOCK_TILES = 2560
 """This is more than L1 holds of the smallest tile."""
-BEAM = 16
+BEAM = 12
 """Each family sends this many tilings on to the full cost model at run time."""
 MINIMAL_BLOCK_SIDES = (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 14, 16, 18, 20, 24, 32)
 MINIMAL_SMALL_SIDE = 8

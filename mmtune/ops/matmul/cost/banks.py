@@ -34,6 +34,11 @@ def bank_shares(x: Table) -> Table:
     )
 
 
+def bank_clash(k: Table, exponent: Column, bank_share: Column, own_bank_share: Column) -> Column:
+    """Return the slowdown from hitting few banks, by all the cores and by one core's burst."""
+    return np.exp(-(exponent * np.log(bank_share) + k.own_bank_clash * np.log(own_bank_share)))
+
+
 def _under_a(x: Table) -> _Shares:
     transposed = x.reads_a_transposed
     to_next_core = choose(transposed, x.share_h, x.share_h * x.Kt)
@@ -74,9 +79,14 @@ def _shares(*, banks: Column, run_tiles: Column, runs: Column, run_stride: Colum
     """Find the banks under a block. Strides are in tiles, and a `core_stride` of zero means a single core."""
     # Runs start only on every `period`-th bank.
     period = choose(runs > 1, _gcd(run_stride, banks), banks)
-    one_core = np.minimum(np.minimum(run_tiles / period, 1), run_tiles * runs / banks)
-    many_cores = np.minimum(run_tiles / _gcd(core_stride, period), 1)
+    one_core = np.minimum(_evenness(run_tiles / period), run_tiles * runs / banks)
+    many_cores = _evenness(run_tiles / _gcd(core_stride, period))
     return _Shares(all_cores=choose(core_stride > 0, many_cores, one_core), one_core=one_core)
+
+
+def _evenness(laps: Column) -> Column:
+    """Return the mean bank's load over the busiest one's, for a run that goes round the banks this many times."""
+    return laps / np.ceil(laps)
 
 
 def _gcd(a: Column, b: Column) -> Column:

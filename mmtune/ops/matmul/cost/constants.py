@@ -5,69 +5,102 @@ from mmtune.ops.chip import BLACKHOLE, WORMHOLE
 
 CYCLES_PER_PHASE = 16
 """One pass of the matrix unit over a tile product. This is the hardware's peak, so it is not fitted."""
+A_CORE_COUNTS = (8, 16, 32)
+"""The counts of cores under A at which the loss of DRAM-sharded's extra readers has a constant."""
 
 
 def _by_chip(wormhole: float, blackhole: float) -> dict[str, float]:
     return {WORMHOLE: wormhole, BLACKHOLE: blackhole}
 
 
-CONSTANTS = {
-    # Fixed costs.
-    "launch": Constant(2000, "cycles"),
+_FIXED_COSTS = {
+    "launch": Constant(1000, "cycles"),
     "step_sync": Constant(100, "cycles a step", spread=1),
     "block_sync": Constant(300, "cycles an output block", spread=1),
-    # Computing.
-    "math_slack": Constant(2, "cycles a tile product, beyond the peak", spread=1),
-    "unpack_rate": Constant(_by_chip(wormhole=64, blackhole=100), "bytes a cycle"),
-    "unpack_tile": Constant(4, "cycles a tile", spread=1),
-    "subblock_sync": Constant(30, "cycles a subblock", spread=1),
-    "pack_rate": Constant(80, "bytes a cycle"),
-    "pack_tile": Constant(10, "cycles a tile", spread=1),
-    "reload_tile": Constant(40, "cycles a tile of partial sums"),
-    "copy_tile": Constant(50, "cycles a tile of a bias, transpose or copy pass"),
-    "activation_tile": Constant(400, "cycles a tile", spread=1),
-    # One core's reads and writes.
-    "dram_latency": Constant(517, "cycles"),
-    "l1_latency": Constant(400, "cycles"),
-    "issue_tile": Constant(30, "cycles a tile requested"),
-    "read_rate": Constant(_by_chip(wormhole=28, blackhole=50), "bytes a cycle, one core"),
-    "write_rate": Constant(_by_chip(wormhole=24, blackhole=45), "bytes a cycle, one core"),
-    "write_latency": Constant(400, "cycles a barrier", spread=1),
-    # Passing a block on to other cores.
-    "mcast_latency": Constant(296, "cycles"),
-    "mcast_receiver": Constant(8.7, "cycles a receiver", spread=1),
-    "mcast_rate": Constant(_by_chip(wormhole=24, blackhole=45), "bytes a cycle"),
-    "forward_latency": Constant(300, "cycles a hop"),
-    "forward_rate": Constant(_by_chip(wormhole=28, blackhole=55), "bytes a cycle"),
-    # What keeps DRAM and the NoCs below their peaks, and the zeroing of a ragged K.
-    "dram_read_loss": Constant(
-        _by_chip(wormhole=0.2, blackhole=0.08), "extra time over DRAM's peak, interleaved reads"
-    ),
-    "dram_write_loss": Constant(0.8, "extra time over DRAM's peak, interleaved writes"),
-    "dram_sharded_loss": Constant(0.1, "extra time over DRAM's peak, reads of whole shards"),
-    "pad_element": Constant(4, "cycles to zero one element past K", spread=1),
-    "crowd_tiles": Constant(4, "tiles in a burst at which half of the crowding is felt", spread=1),
-    "dram_page": Constant(100, "bytes that each request wastes", spread=0.5),
-    "noc1_loss": Constant(0.05, "extra time for DRAM reads over NoC 1", spread=1),
-    "noc0_crowding": Constant(0.02, "slowdown for each doubling of the readers on a NoC 0 lane", spread=1),
-    "noc1_crowding": Constant(0.05, "slowdown for each doubling of the readers on a NoC 1 lane", spread=1),
-    "read_lane_rate": Constant(_by_chip(wormhole=55, blackhole=110), "bytes a cycle to the readers that share a lane"),
-    "write_lane_rate": Constant(
-        _by_chip(wormhole=30, blackhole=60), "bytes a cycle from the writers that share a lane"
-    ),
-    "noc1_write": Constant(1, "factor on writes over NoC 1", spread=0.3),
-    "burst_tiles": Constant(8, "tiles in a burst at which half of a bank clash is felt", spread=1),
-    "own_bank_clash": Constant(0.01, "exponent on the share of banks that one core's burst touches", spread=1),
-    "tall_write": Constant(0.01, "slowdown of a deferred write for each row of its block", spread=1),
-    "l1_fabric_rate": Constant(
-        _by_chip(wormhole=300, blackhole=600), "bytes a cycle, L1 interleaved over the whole NoC"
-    ),
-    "read_bank_clash": Constant(0.4, "exponent on the share of banks that a step reads"),
-    "write_bank_clash": Constant(0.2, "exponent on the share of banks that a block writes", spread=1),
-    # How well the stages overlap. A norm of 1 adds their times, and a large one takes the longest.
-    "write_stall": Constant(0.4, "share of a deferred write that stalls minimal_matmul's chain"),
-    "drift_overlap": Constant(0.3, "share of a write hidden as cores drift apart", spread=1),
-    "core_overlap": Constant(3, "norm that blends unpack, math and pack", spread=0.3),
-    "load_overlap": Constant(4, "norm that blends the loads of A and B", spread=0.3),
-    "step_overlap": Constant(4, "norm that blends loading and computing", spread=0.3),
+    "drain": Constant(150, "cycles a step, before the packer adds to partial sums", spread=1),
+    "dram_sharded_step": Constant(100, "further cycles a step of DRAM-sharded", spread=1),
 }
+_COMPUTING = {
+    "math_slack": Constant(1, "cycles a tile product, beyond the peak", spread=1),
+    "phase_slack": Constant(1, "cycles a pass of the matrix unit, beyond the peak", spread=1),
+    "unpack_rate": Constant(_by_chip(wormhole=64, blackhole=110), "bytes a cycle"),
+    "subblock_sync": Constant(15, "cycles a subblock", spread=1),
+    "pack_rate": Constant(_by_chip(wormhole=50, blackhole=75), "bytes a cycle"),
+    "reload_rate": Constant(40, "bytes of partial sums a cycle"),
+    "reload_subblock": Constant(150, "cycles to start reloading a subblock"),
+    "copy_tile": Constant(40, "cycles a tile that is transposed or copied"),
+    "bias_tile": Constant(60, "cycles a tile that gets a bias"),
+    "activation_tile": Constant(1500, "cycles a tile", spread=1),
+    "pad_element": Constant(4, "cycles to zero one element past K", spread=1),
+}
+_ONE_CORES_READS = {
+    "dram_latency": Constant(500, "cycles"),
+    "l1_latency": Constant(600, "cycles"),
+    "issue_tile": Constant(40, "cycles to request a tile"),
+    "shard_issue": Constant(30, "cycles to request a tile of a DRAM shard"),
+    "minimal_issue": Constant(50, "cycles for minimal_matmul to request a tile"),
+    "minimal_shard_issue": Constant(70, "cycles for minimal_matmul to request a tile of a DRAM shard"),
+    "read_rate": Constant(_by_chip(wormhole=40, blackhole=80), "bytes a cycle"),
+    "noc0_lane_rate": Constant(_by_chip(wormhole=35, blackhole=70), "bytes a cycle to the readers on one lane"),
+    "noc1_lane_rate": Constant(_by_chip(wormhole=35, blackhole=70), "bytes a cycle to the readers on one lane"),
+}
+_PASSING_A_BLOCK_ON = {
+    "mcast_latency": Constant(200, "cycles"),
+    "mcast_receiver": Constant(9, "cycles a receiver", spread=1),
+    "shard_mcast_latency": Constant(400, "cycles, where the cores that hold A take turns to send", spread=1),
+    "shard_mcast_receiver": Constant(15, "cycles a receiver, in the same case"),
+    "dram_sharded_mcast": Constant(850, "cycles"),
+    "mcast_rate": Constant(_by_chip(wormhole=32, blackhole=70), "bytes a cycle"),
+    "mcast_spread": Constant(0.1, "slowdown for each doubling of the cores", spread=1),
+    "forward_latency": Constant(150, "cycles a hop"),
+    "noc0_forward_rate": Constant(_by_chip(wormhole=30, blackhole=65), "bytes a cycle"),
+    "noc1_forward_rate": Constant(_by_chip(wormhole=20, blackhole=32), "bytes a cycle"),
+}
+_SHARED_MEMORY = {
+    "dram_read_loss": Constant(_by_chip(wormhole=0.1, blackhole=0.04), "extra time over DRAM's peak, interleaved"),
+    "dram_shard_loss": Constant(0.05, "extra time over DRAM's peak, from shards"),
+    "dram_request": Constant(700, "bytes that DRAM could deliver in the least time that a request takes"),
+    "second_reader_loss": Constant(0.35, "extra time with two readers a bank"),
+    "third_reader_loss": Constant(0.25, "extra time with three"),
+    **{
+        f"readers_beside_{cores}": Constant(1, f"factor on those two, with A on {cores} cores")
+        for cores in A_CORE_COUNTS
+    },
+    "noc0_crowding": Constant(0.15, "slowdown for each doubling of the readers on a NoC 0 lane", spread=1),
+    "l1_crowding": Constant(2, "the same for reads of interleaved L1", spread=1),
+    "crowd_tiles": Constant(20, "tiles in a burst at which half of the crowding is felt", spread=1),
+    "noc1_loss": Constant(0.6, "extra time over NoC 1, where every core reads", spread=1),
+    "sender_noc1_loss": Constant(0.6, "the same for the senders of a multicast", spread=1),
+    "chain_noc1_loss": Constant(0.2, "the same for minimal_matmul", spread=1),
+    "dram_queue": Constant(0.25, "share of the other operand's time in DRAM that a read waits for", spread=1),
+    "drift_queue": Constant(0.5, "the same where the cores are not in step", spread=1),
+    "chain_queue": Constant(0.3, "the same for minimal_matmul", spread=1),
+    "read_bank_clash": Constant(0.4, "exponent on the share of banks that a step reads"),
+    "chain_bank_clash": Constant(0.1, "the same for minimal_matmul", spread=1),
+    "own_bank_clash": Constant(0.02, "exponent on the share of banks that one core's burst touches", spread=1),
+    "l1_fabric_rate": Constant(_by_chip(wormhole=600, blackhole=1200), "bytes a cycle, over the whole NoC"),
+}
+_WRITING = {
+    "write_rate": Constant(_by_chip(wormhole=24, blackhole=45), "bytes a cycle, one core"),
+    "write_latency": Constant(500, "cycles a barrier", spread=1),
+    "write_lane_rate": Constant(_by_chip(wormhole=40, blackhole=75), "bytes a cycle from the writers on one lane"),
+    "dram_write_loss": Constant(0.6, "extra time over DRAM's peak"),
+    "write_request": Constant(300, "bytes that each write wastes"),
+    "one_noc_write": Constant(1.5, "factor on 1D's writes, which all take one NoC", spread=0.3),
+    "minimal_write": Constant(0.7, "factor on minimal_matmul's writes, which are staggered", spread=0.3),
+    "write_bank_clash": Constant(0.4, "exponent on the share of banks that a block writes", spread=1),
+    "write_stall": Constant(0.7, "share of a deferred write that stalls minimal_matmul's chain"),
+    "tall_write": Constant(0.03, "growth of that stall with each row of the block", spread=1),
+    "chain_fill": Constant(1.3, "factor on the time that the first block takes down the chain", spread=0.3),
+}
+# A norm of 1 adds the stages' times, and a large one takes the longest.
+_OVERLAP = {
+    "core_overlap": Constant(5, "norm that blends unpack, math and pack", spread=0.4),
+    "read_overlap": Constant(4, "norm that blends a read's requests, memory and lane", spread=0.4),
+    "load_overlap": Constant(5, "norm that blends the loads of A and B", spread=0.3),
+    "step_overlap": Constant(8, "norm that blends loading and computing", spread=0.3),
+    "chain_overlap": Constant(5, "the same for minimal_matmul", spread=0.3),
+    "write_overlap": Constant(2.5, "norm that blends a block's last step and its write", spread=0.4),
+    "tail_overlap": Constant(1.5, "norm that blends minimal_matmul's last copy and its write", spread=0.4),
+}
+CONSTANTS = _FIXED_COSTS | _COMPUTING | _ONE_CORES_READS | _PASSING_A_BLOCK_ON | _SHARED_MEMORY | _WRITING | _OVERLAP

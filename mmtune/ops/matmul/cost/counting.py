@@ -3,7 +3,7 @@
 import numpy as np
 
 from mmtune.ops.dtypes import DType
-from mmtune.ops.matmul.candidate import DRAM_SHARDED, IN1, MINIMAL, MULTICORE, REUSE
+from mmtune.ops.matmul.candidate import DRAM_SHARDED, IN0, IN1, MINIMAL, MULTICORE, REUSE
 from mmtune.ops.matmul.columns import Column, anywhere, choose
 from mmtune.ops.matmul.cost.banks import bank_shares
 from mmtune.ops.matmul.cost.constants import CYCLES_PER_PHASE
@@ -57,6 +57,8 @@ def _kernel(x: Table) -> Table:
         is_dram_sharded=x.family == DRAM_SHARDED,
         # Each core fetches both of its operands, with no multicast.
         reads_alone=reads_alone,
+        # 2D's cores share their writes between the NoCs.
+        writes_on_one_noc=(x.family == IN0) | (x.family == IN1),
         # No multicast of A holds the cores in step.
         drifts=reads_alone | (x.family == IN1),
         # minimal_matmul can't read a transposed operand, so it is given a copy.
@@ -116,14 +118,16 @@ def _blocks(x: Table) -> Table:
         block_h=x.share_h / down,
         block_w=x.share_w / across,
         block_k=block_k,
+        last_h=x.share_h - (down - 1) * x.out_block_h,
+        last_w=x.share_w - (across - 1) * x.out_block_w,
     )
 
 
 def _subblocks(x: Table) -> Table:
     """Count what one step unpacks and multiplies. It computes whole subblocks, so ragged edges cost in full."""
-    subblock_h = np.minimum(x.out_subblock_h, x.block_h)
-    subblock_w = np.minimum(x.out_subblock_w, x.block_w)
-    subblocks = np.ceil(x.block_h / subblock_h) * np.ceil(x.block_w / subblock_w)
+    subblocks_down, subblock_h = _mean_subblocks(x.down, x.out_block_h, x.last_h, x.out_subblock_h)
+    subblocks_across, subblock_w = _mean_subblocks(x.across, x.out_block_w, x.last_w, x.out_subblock_w)
+    subblocks = subblocks_down * subblocks_across
     block_tiles = subblocks * subblock_h * subblock_w
     # For each tile of K, a subblock unpacks one column of A and one row of B.
     unpacks = subblocks * x.block_k
@@ -133,9 +137,18 @@ def _subblocks(x: Table) -> Table:
         subblocks=subblocks,
         block_tiles=block_tiles,
         products=block_tiles * x.block_k,
-        unpacked_tiles=unpacks * (subblock_h + subblock_w),
         unpacked_bytes=unpacks * (subblock_h * x.a_tile + subblock_w * x.b_tile),
     )
+
+
+def _mean_subblocks(blocks: Column, block: Column, last_block: Column, subblock: Column) -> tuple[Column, Column]:
+    """Return the mean count and size of a block's subblocks along one side. A small last block shrinks its own."""
+    last_subblock = np.minimum(subblock, last_block)
+    in_last_block = np.ceil(last_block / last_subblock)
+    in_other_blocks = (blocks - 1) * block / subblock
+    count = in_other_blocks + in_last_block
+    tiles = in_other_blocks * subblock + in_last_block * last_subblock
+    return count / blocks, tiles / count
 
 
 def _partial_sums(x: Table) -> Table:
@@ -152,6 +165,8 @@ def _partial_sums(x: Table) -> Table:
         partial_tile=choose(x.fp32_acc, DType.FLOAT32.tile_bytes, narrow_tile),
         spills=spills / x.steps,
         reloads=reloads / x.steps,
+        # Before the packer adds to a block's partial sums, the pipeline drains.
+        drains=choose(x.is_minimal, 0, x.l1_acc),
     )
 
 
@@ -178,7 +193,6 @@ def _places(x: Table) -> Table:
     # minimal_matmul reaches shards page by page, as it does interleaved tensors.
     a_in = choose(x.is_minimal & (a_in == L1_SHARDS), IN_L1, a_in)
     b_in = choose(x.is_minimal & (b_in == L1_SHARDS), IN_L1, b_in)
-    b_in = choose(x.is_minimal & (b_in == DRAM_SHARDS), IN_DRAM, b_in)
     out_in = choose(x.is_minimal & (out_in == L1_SHARDS), IN_L1, out_in)
     return Table(a_in=a_in, b_in=b_in, out_in=out_in)
 

@@ -5,14 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmtune.ops.matmul.columns import Column, by_case, choose
-from mmtune.ops.matmul.cost import transfers
+from mmtune.ops.matmul.columns import Column, anywhere, by_case, choose
+from mmtune.ops.matmul.cost import loading, writing
 from mmtune.ops.matmul.cost.constants import CYCLES_PER_PHASE
 from mmtune.ops.matmul.cost.overlap import blend
 from mmtune.ops.table import Table
-
-BLOCK_NORM_FACTOR = 2
-"""Stages overlap better over a whole block than over a step, so their norm is this many times `step_overlap`."""
 
 
 class _Compute(NamedTuple):
@@ -24,39 +21,49 @@ class _Compute(NamedTuple):
     pack: Column
 
 
+class _Blocks(NamedTuple):
+    """Some of the blocks along one side of a core's share."""
+
+    share: Column
+    """The share of the blocks that these are."""
+    size: Column
+    """Their size over the mean block's."""
+
+
 def estimate(x: Table, k: Table) -> Table:
     """Return each candidate's `time_ns` and `floor_ns`, and the terms behind them as cycles over the whole op."""
     compute = _compute(x, k)
-    a = transfers.load_a(x, k)
-    b = transfers.load_b(x, k)
-    write = transfers.write(x, k)
+    a, b = loading.loads(x, k)
+    write = writing.write(x, k)
 
     # A and B come over different NoCs, but from the same DRAM.
     dram_step = a.dram + b.dram
     dram_block = x.steps * dram_step + write.dram
-    load = np.maximum(blend(k.load_overlap, a.cycles, b.cycles), dram_step)
+    copy_tile = choose(x.bias, k.bias_tile, k.copy_tile)
     stages = Table(
         steps=x.steps,
-        load=load,
+        load=np.maximum(blend(k.load_overlap, a.cycles, b.cycles), dram_step),
         load_a=a.cycles,
         load_b=b.cycles,
+        dram=dram_step,
         compute=compute.cycles,
-        # Inputs are double-buffered, so loading overlaps computing.
-        step=blend(k.step_overlap, load, compute.cycles),
-        finish=x.copied_tiles * k.copy_tile + x.sfpu_tiles * k.activation_tile + k.block_sync,
+        finish=x.copied_tiles * copy_tile + x.sfpu_tiles * k.activation_tile + k.block_sync,
         zeroing=x.zeroed_elements * k.pad_element,
         write=write.cycles,
         chain=np.maximum(a.hop * x.a_receivers, b.hop * x.b_receivers),
         block_h=x.block_h,
         is_tall=x.is_tall,
-        drifts=x.drifts,
+        down=x.down,
+        across=x.across,
+        last_h_share=x.last_h / x.block_h,
+        last_w_share=x.last_w / x.block_w,
     )
     block = by_case(
         stages, x.is_minimal, {False: partial(_ttnn_matmul_blocks, k), True: partial(_minimal_matmul_blocks, k)}
     )
 
     # However well a later block overlaps, it still needs all its loads of A, and its time in DRAM.
-    later = blend(BLOCK_NORM_FACTOR * k.step_overlap, block.later, x.steps * a.cycles, dram_block)
+    later = np.maximum(block.later, np.maximum(x.steps * a.cycles, dram_block))
     matmul = np.maximum(k.launch + block.first + (x.blocks - 1) * later, x.floor_cycles)
     other_ops = _other_ops_cycles(x, k)
     all_steps = x.blocks * x.steps
@@ -77,38 +84,34 @@ def estimate(x: Table, k: Table) -> Table:
 
 def _compute(x: Table, k: Table) -> _Compute:
     """Time one step. The unpacker, the matrix unit and the packer overlap, but reloads and transposes stop them."""
-    math = x.products * (CYCLES_PER_PHASE * x.phases + k.math_slack)
-    unpack = x.unpacked_tiles * k.unpack_tile + x.unpacked_bytes / k.unpack_rate
+    math = x.products * ((CYCLES_PER_PHASE + k.phase_slack) * x.phases + k.math_slack)
+    unpack = x.unpacked_bytes / k.unpack_rate
     # A tile is packed as a partial sum in each step that spills, and as output in the last step.
-    packs = x.spills + 1 / x.steps
-    packed_bytes = x.spills * x.partial_tile + x.out_tile / x.steps
-    pack = x.block_tiles * (k.pack_tile * packs + packed_bytes / k.pack_rate)
+    pack = x.block_tiles * (x.spills * x.partial_tile + x.out_tile / x.steps) / k.pack_rate
+    pipelined = blend(k.core_overlap, math, unpack, pack) + x.subblocks * k.subblock_sync
 
-    pipelined = blend(k.core_overlap, math, unpack, pack) + x.subblocks * k.subblock_sync + k.step_sync
-    reload = x.reloads * x.block_tiles * k.reload_tile
+    fixed = k.step_sync + x.drains * k.drain + choose(x.is_dram_sharded, k.dram_sharded_step, 0)
+    reload = x.reloads * (x.block_tiles * x.partial_tile / k.reload_rate + x.subblocks * k.reload_subblock)
     transpose = x.transposed_tiles * k.copy_tile
-    return _Compute(cycles=pipelined + reload + transpose, math=math, unpack=unpack, pack=pack)
+    return _Compute(cycles=pipelined + fixed + reload + transpose, math=math, unpack=unpack, pack=pack)
 
 
 def _ttnn_matmul_blocks(k: Table, stages: Table) -> Table:
     """Time the first output block of `ttnn.matmul`, and each later one.
 
-    The RISC that brings B also writes the output. So in a later block B waits for the write, while A runs two steps
-    ahead.
+    Inputs are double-buffered, so loading overlaps computing. The RISC that brings B also writes the output. So in a
+    later block B waits for the write, while A runs two steps ahead.
     """
-    last_step = blend(k.step_overlap, stages.compute + stages.finish, stages.write) + stages.zeroing
+    step = blend(k.step_overlap, stages.load, stages.compute)
+    last_step = blend(k.write_overlap, stages.compute + stages.finish, stages.write) + stages.zeroing
     middle_steps = stages.steps - 1
-    first = stages.load + middle_steps * stages.step + last_step
+    first = stages.load + middle_steps * step + last_step
 
     steps_with_a_ready = np.minimum(middle_steps, 1)
     step_with_a_ready = blend(k.step_overlap, stages.load_b, stages.compute)
     full_steps = middle_steps - steps_with_a_ready
-    later = stages.load_b + steps_with_a_ready * step_with_a_ready + full_steps * stages.step + last_step
-
-    # Cores that drift apart don't all write at once, which hides part of the wait.
-    wait = last_step - stages.compute - stages.finish
-    hidden = choose(stages.drifts, wait * k.drift_overlap / (1 + k.drift_overlap), 0)
-    return Table(first=first, later=later - hidden)
+    later = stages.load_b + steps_with_a_ready * step_with_a_ready + full_steps * step + last_step
+    return Table(first=first, later=later)
 
 
 def _minimal_matmul_blocks(k: Table, stages: Table) -> Table:
@@ -117,14 +120,37 @@ def _minimal_matmul_blocks(k: Table, stages: Table) -> Table:
     The first inputs have to pass down the whole chain of cores. A block is written while the next is computed, which
     stalls the chain, and only the last write is a tail.
     """
-    tail = blend(k.step_overlap, stages.finish, stages.write)
-    first = stages.chain + stages.load + (stages.steps - 1) * stages.step + stages.compute + tail
+    step = _mean_minimal_step(k, stages)
+    tail = blend(k.tail_overlap, stages.finish, stages.write)
+    first = k.chain_fill * stages.chain + stages.load + (stages.steps - 1) * step + stages.compute + tail
 
-    stall = (k.write_stall + k.tall_write * stages.block_h) * stages.write
-    computing = stages.steps * stages.step + stages.finish + stall
+    stall = k.write_stall * (1 + k.tall_write * stages.block_h) * stages.write
+    computing = stages.steps * step + stages.finish + stall
     # The RISC that writes also loads one of the operands.
     writer = stages.steps * choose(stages.is_tall, stages.load_b, stages.load_a) + stages.write
     return Table(first=first, later=blend(k.step_overlap, computing, writer))
+
+
+def _mean_minimal_step(k: Table, stages: Table) -> Column:
+    """Average a step over the full blocks and the leftover ones.
+
+    A narrow leftover block computes little, but loads as much of A as a full one. So it costs more than its share.
+    """
+    mean = 0
+    for rows in _full_and_leftover(stages.down, stages.last_h_share):
+        for columns in _full_and_leftover(stages.across, stages.last_w_share):
+            load = blend(k.load_overlap, rows.size * stages.load_a, columns.size * stages.load_b)
+            step = blend(k.chain_overlap, load, rows.size * columns.size * stages.compute)
+            mean = mean + rows.share * columns.share * step
+    return np.maximum(mean, stages.dram)
+
+
+def _full_and_leftover(count: Column, last_size: Column) -> list[_Blocks]:
+    """Divide the blocks along one side into the last one and all the others."""
+    if not anywhere(last_size != 1):
+        return [_Blocks(share=1, size=1)]
+    full_size = (count - last_size) / np.maximum(count - 1, 1)
+    return [_Blocks(share=(count - 1) / count, size=full_size), _Blocks(share=1 / count, size=last_size)]
 
 
 def _other_ops_cycles(x: Table, k: Table) -> Column:
