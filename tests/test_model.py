@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 from problems import MATMUL
 
 from mmtune import store
+from mmtune.ops import Table
 from mmtune.ops.base import ABOUT_VALUES
 from mmtune.ops.chip import BOARDS
 from mmtune.ops.matmul import Problem
-from mmtune.selector import picker, ranker
+from mmtune.selector import picker, ranker, uncertainty
 from mmtune.selector.settings import artifact_for
 
 tile_counts = st.integers(1, 256).map(lambda tiles: 32 * tiles)
@@ -56,9 +57,7 @@ def test_estimates_grow_with_each_size_and_with_fidelity(p, chip):
 @settings(max_examples=15)
 @given(problems, chips)
 def test_the_beam_finds_nearly_the_best_of_the_whole_space(p, chip):
-    best = ranker.rank(
-        MATMUL, artifact_for("matmul", chip.arch), p, chip, MATMUL.space(p, chip), shortlist=True
-    ).time_ns[0]
+    best = ranker.rank(MATMUL, artifact_for("matmul", chip.arch), p, chip, MATMUL.space(p, chip)).time_ns[0]
     assert decide(p, chip).predicted_ns < 1.15 * best
 
 
@@ -106,6 +105,55 @@ def test_far_from_the_data_the_pick_is_the_physics_and_says_so():
 )
 def test_free_picks_are_of_the_kind_that_experts_use(board, problem, families):
     assert decide(MATMUL.concrete(problem, BOARDS[board]), BOARDS[board]).family in families
+
+
+def dram_sharded(b_dtype, fidelity):
+    memories = {"a_mem": "L1_WIDTH_SHARDED:1x8 on 16/8", "b_mem": "dram_width", "out_mem": "l1_width"}
+    problem = Problem(32, 4096, 4096, b_dtype=b_dtype, fidelity=fidelity, fp32_dest_acc=True, **memories)
+    return decide(MATMUL.concrete(problem, BOARDS["p150"]), BOARDS["p150"]).config
+
+
+def test_blackhole_decode_takes_one_reader_a_bank_only_where_one_keeps_up():
+    assert dram_sharded("bfp8", "LoFi").get("num_workers_per_dram_bank", 1) == 1
+    assert dram_sharded("bfp4", "HiFi2")["num_workers_per_dram_bank"] > 1
+
+
+def test_a_leftover_block_costs_more_than_an_oversize_one():
+    problem, chip = Problem(2048, 4096, 4096, b_dtype="bfp8", fidelity="LoFi"), BOARDS["p150"]  # shares of 7x12 tiles
+    config = {"family": "minimal", "M_block_size": 8, "K_block_size": 4, "subblock_h": 2, "subblock_w": 4}
+    configs = [config | {"N_block_size": width} for width in (8, 16)]
+    x = MATMUL.work(Table(**MATMUL.facts(problem, chip)) | MATMUL.table(problem, chip, configs))
+    leftover_ns, oversize_ns = ranker.estimate(MATMUL, artifact_for("matmul", chip.arch), chip.arch, x).time_ns
+    assert leftover_ns > 1.15 * oversize_ns
+
+
+def test_a_kind_of_config_that_nobody_timed_must_promise_more():
+    problem, chip = Problem(2048, 2048, 2048), BOARDS["p150"]
+    model = artifact_for("matmul", chip.arch)
+    ranking = ranker.rank(MATMUL, model, problem, chip, MATMUL.contenders(problem, chip))
+    pick = ranking.candidates.take(slice(1))
+    x = MATMUL.work(Table(**MATMUL.facts(problem, chip)) | pick)
+    forgotten = model.timed_shapes[chip.arch].copy()
+    forgotten[:, pick.family[0]] = 0
+    wary = ranker.rank(MATMUL, replace(model, timed_shapes={chip.arch: forgotten}), problem, chip, ranking.candidates)
+    assert wary.candidates.family[0] != pick.family[0]
+    assert uncertainty.relative_spread(MATMUL, model.traits, forgotten, x) == uncertainty.FAMILIAR_SPREAD + 1
+
+
+def test_the_shortlist_and_the_runners_up_are_varied():
+    problem, chip = Problem(1024, 4096, 4096, b_dtype="bfp8"), BOARDS["p150"]
+    contenders = picker.allowed(MATMUL, problem, chip, MATMUL.contenders(problem, chip))
+    listed = ranker.rank(MATMUL, artifact_for("matmul", chip.arch), problem, chip, contenders, shortlist=True)
+    assert len(listed.candidates) == ranker.SHORTLIST < len(contenders)
+    assert len(set(listed.candidates.family)) >= 3
+    assert len(set(MATMUL.tiling(listed.candidates))) >= 25
+
+    decision = decide(problem, chip)
+    configs = [decision.config, *(config for config, _ in decision.runners_up)]
+    loops = {str({name: value for name, value in config.items() if "subblock" not in name}) for config in configs}
+    assert len(loops) == 4
+    low_ns, high_ns = decision.predicted_range_ns
+    assert 0.7 * decision.predicted_ns < low_ns < decision.predicted_ns < high_ns < 1.4 * decision.predicted_ns
 
 
 def multicast(family, grid, m, n, k=1, block=None, **more):

@@ -11,8 +11,13 @@ from pathlib import Path
 import polars as pl
 import pytest
 from conftest import python
+from problems import MATMUL
 
 import mmtune
+from mmtune.ops.base import to_json
+from mmtune.ops.chip import BOARDS
+from mmtune.ops.matmul import Problem
+from mmtune.selector import artifact, picker, settings
 
 RELEASED = Path(__file__).parent / "released"
 
@@ -108,16 +113,45 @@ def test_a_released_artifact_gives_its_winner_and_its_predictions(faulty, monkey
 
 
 @pytest.mark.filterwarnings("ignore:mmtune. the matmul artifact was made for")
-def test_a_released_matmul_artifact_predicts_what_it_did(succeeds):
-    arguments = ["explain", 512, 512, 512, "--board", "n150", "--artifact", RELEASED / "matmul.mmtune", "--json"]
-    decision = json.loads(succeeds(*arguments))
+def test_a_released_matmul_artifact_picks_with_the_shipped_model_and_says_so(succeeds, released):
+    arguments = ["explain", 512, 512, 512, "--board", "n150", "--json"]
+    with pytest.warns(UserWarning, match="earlier cost model"):
+        settings.artifact_at(released / "matmul.mmtune")
+    decision = json.loads(succeeds(*arguments, "--artifact", released / "matmul.mmtune"))
+    by_shipped = json.loads(succeeds(*arguments))
     assert decision["basis"] == "predicted"
-    assert decision["family"] == "2d"
-    assert decision["config"]["in0_block_w"] == 16
-    assert decision["predicted_ns"] == pytest.approx(14_455.65)
+    assert decision["config"] == by_shipped["config"]
+    assert decision["predicted_ns"] == by_shipped["predicted_ns"]
     assert decision["predicted_is"] == "modelled"
     assert decision.keys() >= {"problem", "chip", "op", "reason", "measurement", "extrapolating", "bottleneck"}
     assert decision.keys() >= {"placements", "steps", "runners_up", "code"}
+
+
+def test_a_matmul_artifact_of_format_1_keeps_all_that_was_measured(monkeypatch, tmp_path):
+    problem, chip = Problem(512, 512, 512), BOARDS["n150"]
+    space = MATMUL.space(problem, chip)
+    fast, hung = (MATMUL.decode(space.row(index)) for index in (1, 2))
+    key = artifact.entry_key(chip.key, to_json(problem))
+    entry = {"config": fast, "time_ns": 5.0, "noise": 0.01, "ties": 0, "timed": 8, "space_size": 9}
+    old = artifact.Artifact(
+        "matmul",
+        {chip.arch: {"a_retired_constant": 1.0}},
+        features=["a_retired_feature"],
+        fingerprint=MATMUL.fingerprint(),
+        provenance={"measured_rows": 8},
+        winners={key: entry | {"fingerprint": MATMUL.fingerprint()}},
+        denied={key: [hung]},
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr(artifact, "FORMAT", 1)
+        old.save(tmp_path / "old.mmtune")
+
+    migrated = artifact.load(tmp_path / "old.mmtune")
+    decision = picker.decide(MATMUL, problem, chip, migrated)
+    assert (decision.basis, decision.config) == ("measured", fast)
+    assert migrated.denied_for(problem, chip) == [hung]
+    assert list(migrated.constants) == [chip.arch]
+    assert migrated.provenance[artifact.REPLACED_MODEL]["provenance"] == {"measured_rows": 8}
 
 
 def test_a_released_tune_cache_gives_its_winner(faulty, released):

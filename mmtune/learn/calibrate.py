@@ -28,6 +28,8 @@ ROW_ERROR = 0.1
 """The log error that is expected of a row. It weighs the data against the priors."""
 RANK_WEIGHT = 3.0
 """The weight of errors within a problem, against errors in absolute time."""
+HOST_CLOCK_WEIGHT = 0.5
+"""A host's clock says less about absolute time than the device's does, since its overhead has to be guessed."""
 MIN_TOTAL_WEIGHT = 1e-12
 """A problem with one config has no weight within it. This keeps its weighted mean from dividing by zero."""
 
@@ -94,6 +96,7 @@ def row_weights(data: Dataset, groups: Array, importance: Array) -> tuple[Array,
     """
     configs = np.bincount(groups)[groups]
     absolute = importance * np.minimum(configs, _MAX_COUNTED_CONFIGS) ** _ABSOLUTE_WEIGHT_POWER / configs
+    absolute *= np.where((data.rows["clock"] == DEVICE_CLOCK).to_numpy(), 1, HOST_CLOCK_WEIGHT)
 
     time_ns = data.column("time_ns")
     first_rows = np.flatnonzero(np.diff(groups, prepend=-1))

@@ -29,7 +29,9 @@ class Table(SimpleNamespace):
 
     def take(self, rows: Array | slice) -> "Table":
         """Return the rows that a mask, an array of indices or a slice selects."""
-        if getattr(rows, "dtype", None) == bool:  # Each column would otherwise search the mask again.
+        if (
+            isinstance(rows, np.ndarray) and rows.dtype == np.bool_
+        ):  # Each column would otherwise search the mask again.
             rows = np.flatnonzero(rows)
         columns = vars(self).copy()
         for name, column in vars(self).items():

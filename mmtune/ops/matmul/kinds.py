@@ -31,7 +31,7 @@ def traits(x: Table) -> dict[str, Column]:
         "steps": size_class(x.steps),
         "block_h": size_class(x.out_block_h),
         "block_w": size_class(x.out_block_w),
-        "block_k": size_class(x.block_k),
+        "block_k": 4 * size_class(x.block_k) + 2 * x.fp32_acc + x.drains,  # What a K block costs depends on both.
         "subblock": (x.out_subblock_h - 1) * SUBBLOCK_WIDTHS + x.out_subblock_w - 1,
     }
 

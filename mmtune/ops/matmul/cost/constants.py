@@ -16,6 +16,8 @@ def _by_chip(wormhole: float, blackhole: float) -> dict[str, float]:
 _FIXED_COSTS = {
     "launch": Constant(1000, "cycles"),
     "step_sync": Constant(100, "cycles a step", spread=1),
+    "minimal_launch": Constant(3000, "further cycles for minimal_matmul", spread=1),
+    "minimal_step": Constant(150, "cycles a step of minimal_matmul", spread=1),
     "block_sync": Constant(300, "cycles an output block", spread=1),
     "drain": Constant(150, "cycles a step, before the packer adds to partial sums", spread=1),
     "dram_sharded_step": Constant(100, "further cycles a step of DRAM-sharded", spread=1),
@@ -25,6 +27,7 @@ _COMPUTING = {
     "phase_slack": Constant(1, "cycles a pass of the matrix unit, beyond the peak", spread=1),
     "unpack_rate": Constant(_by_chip(wormhole=64, blackhole=110), "bytes a cycle"),
     "subblock_sync": Constant(15, "cycles a subblock", spread=1),
+    "subblock_row": Constant(5, "further cycles for each of its rows", spread=1),
     "pack_rate": Constant(_by_chip(wormhole=50, blackhole=75), "bytes a cycle"),
     "reload_rate": Constant(40, "bytes of partial sums a cycle"),
     "reload_subblock": Constant(150, "cycles to start reloading a subblock"),
@@ -91,7 +94,6 @@ _WRITING = {
     "write_bank_clash": Constant(0.4, "exponent on the share of banks that a block writes", spread=1),
     "write_stall": Constant(0.7, "share of a deferred write that stalls minimal_matmul's chain"),
     "tall_write": Constant(0.03, "growth of that stall with each row of the block", spread=1),
-    "chain_fill": Constant(1.3, "factor on the time that the first block takes down the chain", spread=0.3),
 }
 # A norm of 1 adds the stages' times, and a large one takes the longest.
 _OVERLAP = {

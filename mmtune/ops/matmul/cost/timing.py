@@ -88,9 +88,15 @@ def _compute(x: Table, k: Table) -> _Compute:
     unpack = x.unpacked_bytes / k.unpack_rate
     # A tile is packed as a partial sum in each step that spills, and as output in the last step.
     pack = x.block_tiles * (x.spills * x.partial_tile + x.out_tile / x.steps) / k.pack_rate
-    pipelined = blend(k.core_overlap, math, unpack, pack) + x.subblocks * k.subblock_sync
+    pipelined = blend(k.core_overlap, math, unpack, pack) + x.subblocks * (
+        k.subblock_sync + x.subblock_h * k.subblock_row
+    )
 
-    fixed = k.step_sync + x.drains * k.drain + choose(x.is_dram_sharded, k.dram_sharded_step, 0)
+    fixed = (
+        choose(x.is_minimal, k.minimal_step, k.step_sync)
+        + x.drains * k.drain
+        + choose(x.is_dram_sharded, k.dram_sharded_step, 0)
+    )
     reload = x.reloads * (x.block_tiles * x.partial_tile / k.reload_rate + x.subblocks * k.reload_subblock)
     transpose = x.transposed_tiles * k.copy_tile
     return _Compute(cycles=pipelined + fixed + reload + transpose, math=math, unpack=unpack, pack=pack)
@@ -122,7 +128,8 @@ def _minimal_matmul_blocks(k: Table, stages: Table) -> Table:
     """
     step = _mean_minimal_step(k, stages)
     tail = blend(k.tail_overlap, stages.finish, stages.write)
-    first = k.chain_fill * stages.chain + stages.load + (stages.steps - 1) * step + stages.compute + tail
+    fill = k.minimal_launch + stages.chain + stages.load
+    first = fill + (stages.steps - 1) * step + stages.compute + tail
 
     stall = k.write_stall * (1 + k.tall_write * stages.block_h) * stages.write
     computing = stages.steps * step + stages.finish + stall
