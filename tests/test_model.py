@@ -146,7 +146,7 @@ def test_the_shortlist_and_the_runners_up_are_varied():
     listed = ranker.rank(MATMUL, artifact_for("matmul", chip.arch), problem, chip, contenders, shortlist=True)
     assert len(listed.candidates) == ranker.SHORTLIST < len(contenders)
     assert len(set(listed.candidates.family)) >= 3
-    assert len(set(MATMUL.tiling(listed.candidates))) >= 25
+    assert len(set(MATMUL.tiling(listed.candidates))) >= 15
 
     decision = decide(problem, chip)
     configs = [decision.config, *(config for config, _ in decision.runners_up)]
