@@ -96,7 +96,7 @@ WORK := build/artifacts
 TABLES = $(wildcard $(filter %.csv %.gz,$(DATA)))
 FOLDERS = $(if $(TABLES),$(WORK)/data) $(filter-out %.csv %.gz,$(DATA))
 artifacts: $(READY)
-	$(if $(DATA),,$(error name the data: make artifacts DATA="sweeps/published/*.csv my-sweeps"))
+	$(if $(DATA),,$(error name the data: make artifacts DATA="sweeps/published/matmul.csv my-sweeps" OPS=matmul))
 	rm -rf $(WORK)
 	$(if $(TABLES),$(MMTUNE) import $(TABLES) --out $(WORK)/data)
 	set -e; for op in $(OPS); do \

@@ -1,99 +1,182 @@
-"""The figures in docs/results.md that `mmtune evaluate` does not print: `python benchmarks/silicon.py DATA [PLOT]`."""
+"""The figures on public timings, and the README's plot: `python benchmarks/silicon.py DATA --plot docs/picks.png`.
 
+Every figure comes from models that never saw the problem. `mmtune evaluate --policy` judges the runtime's own search.
+"""
+
+import argparse
+import io
 import json
-import sys
+from collections.abc import Callable
 from pathlib import Path
+from statistics import median
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from mmtune import ops, store
-from mmtune.learn import dataset, evaluate, train
-from mmtune.measure.search import winner
-from mmtune.ops.base import ABOUT_VALUES
-from mmtune.selector import ranker, settings
-from mmtune.sweep import run, runners
+from mmtune.cli.common import print_table
+from mmtune.files import write_atomically
+from mmtune.learn import dataset, evaluate, tables
+from mmtune.learn.dataset import Dataset
+from mmtune.learn.evaluate import Fold, Scores, Summary
+from mmtune.learn.train import Recipe
+from mmtune.measure.search import TOP, Search, winner
+from mmtune.ops.base import Families
+from mmtune.ops.table import Array
+from mmtune.selector.artifact import Artifact
+from mmtune.sweep.runners import Replay, Row
 from mmtune.sweep.supervisor import Target
 
-OP, LLAMA, NOISE = ops.get("matmul"), "ttmetal_oob_bh", 0.023
+OP = ops.get("matmul")
+NOISE = 0.023
+"""The standard deviation of the logarithm of a replayed sample."""
+MANY_CONFIGS = 20
+"""With this many timed configs, a search has to leave most of them out."""
+COLOURS = {"mmtune": "#1f6fb4", "default": "#d9822b", "tt_mlir": "#7a5aa6", "random": "#b8bec6"}
 
 
-def problem_of(text):
-    return OP.problem_type(**json.loads(text))
+class Recording(NamedTuple):
+    """The timings of one problem, and a model that never saw its shape."""
+
+    rows: list[Row]
+    model: Artifact
 
 
-def llama(rows, plot):
-    found = evaluate.problems(rows.filter(source=LLAMA)).drop_nulls("default")
-    found = found.with_columns(ratio=pl.col("default_ns") / pl.col("pick_ns")).sort("ratio")
-    default_ms, pick_ms = found["default_ns"].sum() / 1e6, found["pick_ns"].sum() / 1e6
-    print(f"Llama, {len(found)} shapes: default {default_ms:.1f} ms, pick {pick_ms:.1f} ms", end=", ")
-    print(f"{default_ms / pick_ms:.2f}x summed;")
-    print(
-        "  by shape: least {:.2f}x, median {:.2f}x, most {:.2f}x".format(*np.percentile(found["ratio"], [0, 50, 100]))
-    )
-    if plot:
-        figure = Figure(figsize=(9, 3.6), layout="constrained")
-        times, ratios = figure.subplots(1, 2)
-        times.loglog(found["default_ns"] / 1e3, found["pick_ns"] / 1e3, ".")
-        times.axline((100, 100), (1000, 1000), color="black", linewidth=0.7)
-        times.set(xlabel="ttnn's default (µs)", ylabel="mmtune's choice (µs)")
-        ratios.bar(range(len(found)), found["ratio"], width=1)
-        ratios.axhline(1, color="black", linewidth=0.7)
-        ratios.set(xlabel="shapes, sorted", ylabel="speed-up")
-        figure.suptitle("Llama matmuls measured on Blackhole; mmtune chooses among the timed configs")
-        figure.savefig(plot, dpi=110, metadata={"Software": None})
+class Replayed(NamedTuple):
+    """How a search did on a recording."""
+
+    share_of_best: float
+    timed: int
+    recorded: int
 
 
-def search(stored, data, folds, models):
-    """`normal` effort by replay, each problem with the model of the fold that left its shape out."""
-    fold_of = dict(zip(data.column("problem_id"), folds, strict=True))
-    for budget in (16, None):
-        scores, counts = [], []
-        for part in stored.filter(pl.len().over("problem_id") >= 20).partition_by("problem_id"):
-            model, problem, rows = models[fold_of[part["problem_id"][0]]], problem_of(part["problem"][0]), {}
-            runner = runners.Replay(OP, Target("p150", "replay"), model, part.to_dicts(), NOISE)
-            run.sweep(runner, problem, "", run.Effort("normal", budget), rows, lambda: None)
-            found = winner([(json.loads(config), row["samples_ns"]) for config, row in rows.items()], 0)["config"]
-            scores.append(
-                min(runner.recorded_ns(json.loads(key)) for key in runner.outcomes) / runner.recorded_ns(found)
-            )
-            counts.append(len(rows))
-        print(f"search, at most {budget}: {evaluate.geomean(scores):.4f} of the best on {len(scores)} problems", end="")
-        print(f" (worst {min(scores):.3f}); configs timed: median {np.median(counts):.0f}, most {max(counts)}")
+class WithoutVariety(Families):
+    """No two candidates are alike, so a search takes the top of the ranking."""
+
+    def is_default(self, candidates: ops.Table) -> Array:
+        return OP.is_default(candidates)
 
 
-def winners(stored):
-    """Where the fastest of each problem with several configs stands in the shipped artifact's space."""
-    places = []
-    for row in (
-        stored.filter(pl.len().over("problem_id") > 1).sort("time_ns").unique("problem_id", keep="first").to_dicts()
-    ):
-        p, chip = problem_of(row["problem"]), store.chip_of_row(row)
-        space = OP.space(p, chip, ignoring=ABOUT_VALUES)
-        ranked = ranker.rank(OP, settings.artifact_for(OP.name, chip.arch), p, chip, space).candidates
-        same = np.all(
-            [getattr(ranked, k) == v for k, v in OP.identity(p, chip, json.loads(row["config"])).items()], axis=0
-        )
-        places.append(same.argmax() / len(same) if same.any() else np.nan)
-    held = np.isfinite(places).mean()
-    print(f"winners: {held:.1%} of {len(places)} in the space, median place {np.nanmedian(places):.2%}")
+def recordings(stored: pl.DataFrame, data: Dataset, rows: pl.DataFrame, folds: list[Fold]) -> list[Recording]:
+    """List the problems that count in the headline figures."""
+    dense = evaluate.problems(evaluate.averaged(rows)).filter(pl.col("explicit") >= evaluate.DENSE)
+    found = []
+    for fold in folds:
+        ids = set(data.column("problem_id")[fold.test]) & set(dense["problem_id"])
+        for part in stored.filter(pl.col("problem_id").is_in(ids)).partition_by("problem_id"):
+            found.append(Recording(part.to_dicts(), fold.model))
+    return found
 
 
-def main(folder, plot=None):
-    stored = store.read([Path(folder)], OP.name)
+def replayed(recording: Recording, effort: str, budget: int | None, families: Families) -> Replayed:
+    """Search a recording as a sweep would search a card."""
+    first = recording.rows[0]
+    runner = Replay(OP, Target(first["board"], "replay"), recording.model, recording.rows, NOISE)
+    _, ranking = runner.load(OP.problem_type(**json.loads(first["problem"])))
+    configs = [OP.decode(ranking.candidates.row(index)) for index in range(len(ranking.time_ns))]
+
+    def measure(index: int, count: int) -> list[float]:
+        return runner.time(configs[index], count)
+
+    search = Search(ranking, measure, budget, families).run(effort)
+    found = winner([(configs[index], samples) for index, samples in search.samples.items()], len(configs))
+    best_ns = min(runner.recorded_ns(config) for config in configs)
+    return Replayed(best_ns / runner.recorded_ns(found["config"]), len(search.samples), len(configs))
+
+
+def print_searches(found: list[Recording]) -> None:
+    searches: dict[str, Callable[[Recording], Replayed]] = {
+        "quick": lambda recording: replayed(recording, "quick", None, OP),
+        f"the plain top {TOP}": lambda recording: replayed(recording, "quick", None, WithoutVariety()),
+        "normal, at most 16": lambda recording: replayed(recording, "normal", 16, OP),
+        "normal": lambda recording: replayed(recording, "normal", None, OP),
+    }
+    every_row = []
+    many_row = []
+    for name, search in searches.items():
+        results = [search(recording) for recording in found]
+        every_row.append(search_cells(name, results))
+        if with_many := [result for result in results if result.recorded >= MANY_CONFIGS]:
+            many_row.append(search_cells(name, with_many))
+    header = ["", "problems", "share of the best", "worst", "median timed", "most timed"]
+    print_table(f"Searches by replay, with {NOISE:.1%} noise", header, every_row)
+    print_table(f"The same, on problems with {MANY_CONFIGS} or more timed configs", header, many_row)
+
+
+def search_cells(name: str, results: list[Replayed]) -> list[str]:
+    shares = [result.share_of_best for result in results]
+    counts = [result.timed for result in results]
+    figures = [f"{evaluate.geomean(shares):.4f}", f"{min(shares):.3f}", f"{median(counts):.0f}", str(max(counts))]
+    return [name, str(len(results)), *figures]
+
+
+def printed_summary(title: str, data: Dataset, rows: pl.DataFrame) -> Summary:
+    summary: Summary = evaluate.report(data, rows, title)["measured"]
+    print(f"# {title}", *tables.notes(summary), "", sep="\n")
+    for table in tables.tables(summary):
+        print_table(*table)
+    return summary
+
+
+def draw(summary: Summary, path: Path) -> None:
+    """Draw a panel for each set of problems, so that only bars of the same problems stand together."""
+    panels = {
+        f"{evaluate.DENSE} or more configs timed": {"mmtune": summary, "random": summary["baselines"]["random"]},
+        "those of them with\nttnn's default timed": summary["headline_with_default"],
+        "tt-mlir's rule timed; 2 or 3 configs,\none of them a search's best": summary["against_tt_mlir"],
+    }
+    panels = {title: scores for title, scores in panels.items() if scores["mmtune"]["problems"]}
+    widths = [len(COLOURS.keys() & scores) for scores in panels.values()]
+    figure = Figure(figsize=(10, 3.9), layout="constrained")
+    (all_axes,) = figure.subplots(1, len(panels), sharey=True, squeeze=False, width_ratios=widths)
+    for axes, (title, scores) in zip(all_axes, panels.items(), strict=True):
+        draw_panel(axes, title, scores)
+    all_axes[0].set(ylabel="share of the best measured speed", ylim=(0, 1.1))
+    figure.suptitle("Choosing among configs timed on real chips, by models that saw nothing from the same origin")
+    figure.supxlabel("Geometric means, with 95% intervals by bootstrap over shapes", fontsize="small")
+    png = io.BytesIO()
+    figure.savefig(png, format="png", dpi=110, metadata={"Software": None})
+    write_atomically(path, png.getvalue())
+
+
+def draw_panel(axes: Axes, title: str, scores: dict[str, Scores]) -> None:
+    count = scores["mmtune"]["problems"]
+    for key, colour in COLOURS.items():
+        if key not in scores or scores[key]["problems"] != count:
+            continue
+        share = scores[key]["top1"]
+        low, high = scores[key]["top1_interval"]
+        name = "a random\ntimed config" if key == "random" else tables.PICKERS[key]
+        bar = axes.bar(name, share, color=colour, yerr=np.abs([[share - low], [high - share]]), capsize=3)
+        axes.bar_label(bar, fmt="%.3f", padding=2)
+    axes.set_title(f"{title}\n({count} problems)", fontsize="medium")
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="a folder of imported timings")
+    parser.add_argument("--plot", type=Path, help="the PNG file to draw")
+    parser.add_argument("--fold-seed", type=int, default=0, help="the seed that deals shapes into folds")
+    options = parser.parse_args()
+
+    stored = store.read([options.data], OP.name).filter(measured=True, status="ok")
     data = dataset.of(OP, stored)
-    folds = evaluate.folds_by_shape(data.column("shape"), seed=0)
-    models, columns = (
-        [train.fit(data.take(folds != n), train.Recipe()) for n in range(evaluate.FOLDS)],
-        np.empty((2, len(data))),
-    )
-    for number, model in enumerate(models):
-        columns[:, folds == number] = train.predict(data.take(folds == number), model)
-    llama(evaluate.with_predictions(data, *columns, columns[0]), plot)
-    search(stored, data, folds, models)
-    winners(stored)
+    # A model that has seen every shape scores no row itself, so each fold is fitted anew.
+    seen_all = Artifact(OP.name, {}, shapes=data.column("shape"))
+
+    folds = evaluate.fitted_folds(data, seen_all, Recipe(), fold_seed=options.fold_seed)
+    rows = evaluate.scored(data, folds)
+    printed_summary(f"Unseen shapes, with fold seed {options.fold_seed}", data, rows)
+    print_searches(recordings(stored, data, rows, folds))
+
+    summary = printed_summary("Unseen origins", data, evaluate.held_out(data, seen_all, Recipe(), by_origin=True))
+    if options.plot:
+        draw(summary, options.plot)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

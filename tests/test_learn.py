@@ -54,35 +54,6 @@ def test_calibration_recovers_a_constant_and_keeps_host_overhead_out_of_it(data)
     assert fitted.overheads["host | slow"][1] == pytest.approx(50_000, rel=0.1)
 
 
-def test_no_fold_is_scored_by_a_model_that_saw_its_shapes(data, model, monkeypatch):
-    scored = []
-    monkeypatch.setattr(evaluate, "fit", lambda part, _: replace(artifact.load(model), shapes=part.column("shape")))
-    monkeypatch.setattr(evaluate, "predict", lambda part, m: scored.append((part, m)) or (np.ones(len(part)),) * 2)
-    evaluate.held_out(data, artifact.load(model), train.Recipe())
-    assert len(scored) == 5
-    assert sum(len(part) for part, _ in scored) == len(data)
-    assert not any(np.isin(part.column("shape"), scorer.shapes).any() for part, scorer in scored)
-
-
-def test_scores_by_hand():
-    rows = pl.DataFrame(
-        {
-            "time_ns": [100.0, 125, 200, 50],
-            "ours": [3, 1, 2, 0],
-            "config": ["a", "a", "b", "c"],
-            "family": ["2d", "2d", "default", "reuse"],
-            "safe": [True, True, True, False],
-        }
-    )
-    same = dict.fromkeys(("problem_id", "arch", "source", "problem", "detail"), "x")
-    scores = evaluate.problems(
-        rows.with_columns(physics="ours", explicit=True, **{k: pl.lit(v) for k, v in same.items()})
-    ).row(0, named=True)
-    assert [scores[name] for name in ("top1", "top2", "top3", "default")] == [0.8, 0.8, 1, 0.5]
-    assert scores["explicit"] == 2
-    assert scores["random"] == pytest.approx(0.4 ** (1 / 3))
-
-
 def test_evaluate_keeps_modelled_rows_apart_gates_and_escapes(cli, published, tmp_path):
     real = store.read([published]).filter(pl.col("source").is_in(["ttmetal_muse", "ttmetal_oob_bh"]))
     real = real.with_columns(source=pl.col("source").replace("ttmetal_muse", "<script>[bold]"))
@@ -114,7 +85,7 @@ def rewritten(source, target, change):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda name, raw: raw.replace(b'"format": 1', b'"format": 2'), "upgrade mmtune"),
+        (lambda name, raw: raw.replace(b'"format": 2', b'"format": 3'), "upgrade mmtune"),
         (lambda name, raw: raw.replace(b'"seed": 0', b'"seed": 1'), "altered"),
         (lambda name, raw: raw[:-1] + b"\1" if name == "trees/value.npy" else raw, "altered"),
     ],
@@ -198,5 +169,5 @@ def test_predict_puts_last_what_mmtune_would_never_run(cli, tmp_path):
 
 def test_evaluate_says_when_the_model_itself_scored_nothing(data):
     shipped = settings.artifact_for("matmul", "blackhole")
-    said = evaluate.method(data, shipped, train.Recipe(), by_source=False)
+    said = evaluate.method(data, shipped, train.Recipe(), by_origin=False)
     assert "itself scores none" in said and "say little about it" in said

@@ -4,6 +4,7 @@ import json
 import random
 import subprocess
 import sys
+from contextlib import closing
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,8 +18,9 @@ from mmtune.learn import dataset, train
 from mmtune.measure import statistics
 from mmtune.measure.search import Search, neighbours, winner
 from mmtune.ops import Table
+from mmtune.ops.chip import BOARDS
 from mmtune.ops.matmul import Problem
-from mmtune.selector import ranker
+from mmtune.selector import picker, ranker, settings
 from mmtune.sweep import run, runners, spec, verify
 from mmtune.sweep.supervisor import Target
 
@@ -67,6 +69,41 @@ def test_the_efforts():
     assert set(neighbours(normal.ranking.candidates, 78)) == {68, 88, 77, 79} <= set(normal.samples)
     assert len(normal.samples) < 50 < len(exhaustive.samples) == 100
     assert len(exhaustive.samples[90]) == 3  # a clear loser
+
+
+def test_quick_times_eight_unlike_configs_with_the_default_among_them():
+    problem, chip = Problem(2048, 4096, 4096), BOARDS["p150"]
+    shipped = settings.artifact_for("matmul", chip.arch)
+    ranking = ranker.rank(MATMUL, shipped, problem, chip, MATMUL.space(problem, chip))
+    tried = list(Search(ranking, lambda index, count: [1.0] * count, op=MATMUL).run("quick").samples)
+    is_default = MATMUL.is_default(ranking.candidates)
+    assert (len(tried), tried[0], is_default[tried].sum(), is_default[:8].sum()) == (8, 0, 1, 0)
+
+    def likeness(indices):
+        chosen = ranking.candidates.take(np.array(indices))
+        return sum(MATMUL.likeness(chosen, index).sum() - 1 for index in range(len(indices)))
+
+    explicit = [index for index in tried if not is_default[index]]
+    assert likeness(explicit) < 0.7 * likeness(range(7))
+    assert ranking.time_ns[explicit].max() < 1.25 * ranking.time_ns[0]
+
+
+def test_modelled_times_fail_only_a_pick_that_is_slower_beyond_their_uncertainty():
+    problem = Problem(512, 1024, 1024)
+    with closing(runners.make(MATMUL, Target("p150", "model"), None)) as runner:
+        chip, ranking = runner.load(problem)
+
+        def verdict_on_slower(factor):
+            place = np.argmax(ranking.time_ns > factor * ranking.time_ns.min())
+            return verify.verify(runner, problem, MATMUL.decode(ranking.candidates.row(place)))
+
+        shipped = verify.verify(runner, problem)
+        near = verdict_on_slower(1.1)
+        far = verdict_on_slower(3)
+    assert shipped.passed and shipped.neighbours[0].time_ns
+    assert shipped.time_ns == pytest.approx(picker.decide(MATMUL, problem, chip).predicted_ns)
+    assert near.passed and near.neighbours[0].time_ns < 0.98 * near.time_ns
+    assert (far.passed, far.failure) == (False, "")
 
 
 def test_finalists_are_timed_in_turns():
@@ -128,7 +165,7 @@ def test_swept_picks_pass_verify_and_planted_ones_fail(published, model, capsys)
     assert caught >= 5
     with capsys.disabled():
         print(f"\nverify by replay: {len(runner.recorded)} problems; kinds not covered: {sorted(set(KINDS) - covered)}")
-    assert set(KINDS) - covered == {"decode", "attention"}
+    assert covered == set(KINDS)
 
 
 def test_verify_prints_a_table_writes_json_and_fails_the_gate(cli, published, tmp_path):
@@ -136,7 +173,7 @@ def test_verify_prints_a_table_writes_json_and_fails_the_gate(cli, published, tm
 
     from mmtune.ops.base import to_json
     from mmtune.runtime import record
-    from mmtune.selector import artifact, settings
+    from mmtune.selector import artifact
 
     rows = with_configs(published, 100)
     slow = rows.sort("time_ns").row(-100, named=True)

@@ -70,11 +70,17 @@ def evaluate(
     as_json: AsJson = False,
     html: Annotated[Path | None, typer.Option(help="Also write one self-contained page.")] = None,
     min_top1: Annotated[float | None, typer.Option(min=0, help="Exit with 1 if the measured top-1 is lower.")] = None,
-    by_source: Annotated[bool, typer.Option("--by-source", help="Leave out one source at a time.")] = False,
+    by_origin: Annotated[
+        bool, typer.Option("--by-origin", "--by-source", help="Leave out whole origins: sources up to the first /.")
+    ] = False,
+    fold_seed: Annotated[int, typer.Option(min=0, help="The seed that deals shapes into folds.")] = 0,
+    with_policy: Annotated[
+        bool, typer.Option("--policy", help="Also judge the runtime's own search. It is over twice as slow.")
+    ] = False,
 ) -> None:
     """Report quality on unseen shapes, against baselines."""
     from mmtune import store
-    from mmtune.learn import dataset, tables
+    from mmtune.learn import dataset, policy, tables
     from mmtune.learn import evaluate as evaluation
     from mmtune.learn import model as models
 
@@ -86,11 +92,20 @@ def evaluate(
     if not served.any():
         loaded.require(timed.rows["arch"][0])
     recipe = models.recipe_of(model, loaded)
-    rows = evaluation.held_out(timed, loaded, recipe, by_source, lambda folds: progress(folds, "folds", len(folds)))
-    rows = rows.filter(served)  # the other chip's rows still helped to train the folds
-    method = evaluation.method(timed, loaded, recipe, by_source)
+    folds = evaluation.fitted_folds(
+        timed, loaded, recipe, by_origin, lambda numbers: progress(numbers, "folds", len(numbers)), fold_seed
+    )
+    rows = evaluation.scored(timed, folds).filter(served)  # the other chip's rows still helped to train the folds
+    method = evaluation.method(timed, loaded, recipe, by_origin)
     report = evaluation.report(timed, rows, method)
-    if model.is_dir() and not by_source:
+    if with_policy:
+        if not report["measured"]:
+            raise InputError("--policy needs measured rows", "drop it, or sweep on a card")
+        in_turn = progress(folds, "policy", len(folds))
+        report["measured"]["policy"] = policy.figures(timed, rows, in_turn, recipe)
+        if not report["measured"]["policy"]["problems"]:
+            say(f"--policy found no measured problem with {evaluation.DENSE} or more explicit configs")
+    if model.is_dir() and not by_origin:
         models.keep_evaluation(model, loaded, report)
     if html:
         from mmtune.learn.html import page

@@ -18,6 +18,10 @@ LANDMARKS = ("config_json", _COLLECTIVE_LANDMARK)
 TIME_KINDS = ("device_kernel", "host_trace", "host")
 MLIR_NOTE = "tt-mlir rule's pick"
 """The `notes` of a row whose config is the one that tt-mlir's own rule chooses."""
+ORIGIN_SEPARATOR = "/"
+"""A source's origin is its `source_id` up to the first of these."""
+EXTREMES_ONLY = ("ttmetal_oob_wh",)
+"""These origins published only their largest gains and losses, so an average over them would mislead."""
 
 _MAX_GRID_SIDE = 255
 _SHOWN_CHARACTERS = 40

@@ -11,6 +11,7 @@ import polars as pl
 from mmtune import ops, store
 from mmtune.errors import InputError
 from mmtune.files import digest
+from mmtune.importers.tables import ORIGIN_SEPARATOR
 from mmtune.ops import Chip, Op, Table
 from mmtune.ops.table import Array
 
@@ -41,8 +42,9 @@ class Dataset:
 
     op: Op[Any]
     rows: pl.DataFrame
-    """The stored columns that learning needs, and three more: `shape` is a hash of the problem's sizes, `family` is
-    the config's, and `clock` is equal for host timings that share a source and a method, and hence an overhead."""
+    """The stored columns that learning needs, and some more: `shape` is a hash of the problem's sizes, `workload` is
+    the op's name for its use, `family` is the config's, `origin` is who made the source, and `clock` is equal for host
+    timings that share a source and a method, and hence an overhead."""
     x: Table
     """Each row's facts, params and work, as the op's cost model takes them."""
     positions: Array
@@ -64,6 +66,12 @@ class Dataset:
     def groups(self) -> Array:
         """Return each row's problem, numbered from 0."""
         return self.rows["problem_id"].rle_id().to_numpy().astype(np.intp)
+
+    def spans(self) -> list[slice]:
+        """List the rows of each problem."""
+        starts = np.flatnonzero(np.diff(self.groups(), prepend=-1)).tolist()
+        ends = [*starts[1:], len(self)]
+        return [slice(start, end) for start, end in zip(starts, ends, strict=True)]
 
     def case(self, index: int) -> tuple[Any, Chip]:
         """Return a row's problem and chip."""
@@ -116,6 +124,8 @@ def of(op: Op[Any], stored: pl.DataFrame) -> Dataset:
         *_KEPT_COLUMNS,
         shape=pl.Series(np.repeat(shapes, sizes)),
         family=pl.Series([family for problem in problems for family in problem.families]),
+        workload=pl.Series([problem.workload for problem in problems]).gather(np.arange(len(sizes)).repeat(sizes)),
+        origin=pl.col("source").str.split(ORIGIN_SEPARATOR).list.first(),
         clock=_clock(),
     )
     return Dataset(op, rows, x=op.work(Table(**fact_columns) | candidates), positions=positions.repeat(sizes, axis=0))
@@ -127,6 +137,7 @@ class _TimedProblem:
 
     facts: dict[str, float]
     shape_hash: int
+    workload: str
     position: list[float]
     params: Array
     families: list[str]
@@ -144,6 +155,7 @@ def _read_problem(op: Op[Any], row: dict[str, Any], config_texts: Iterable[str])
     return _TimedProblem(
         facts=op.facts(problem, chip),
         shape_hash=shape_hash(op, problem),
+        workload=op.workload(problem),
         position=list(op.position(problem)),
         params=params,
         families=[config.get("family", op.name) for config in configs],

@@ -3,18 +3,19 @@
 import json
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import polars as pl
 
-from mmtune.importers.tables import MLIR_NOTE
+from mmtune.importers.tables import EXTREMES_ONLY, MLIR_NOTE
 from mmtune.learn.calibrate import on_host, overheads_of
 from mmtune.learn.dataset import Dataset
 from mmtune.learn.train import Predictions, Recipe, fit, predict
 from mmtune.ops.table import Array
 from mmtune.selector.artifact import Artifact
 from mmtune.selector.ranker import preference
+from mmtune.selector.uncertainty import time_range
 
 ROW_KINDS = ("measured", "modelled")
 FOLDS = 5
@@ -41,6 +42,16 @@ Report: TypeAlias = dict[str, Any]
 """The op, the method, and a Summary or None for each of ROW_KINDS."""
 
 
+class Fold(NamedTuple):
+    """Some rows, and a model that may be judged on them."""
+
+    test: Array
+    """The mask of the rows."""
+    model: Artifact
+    is_refitted: bool
+    """Whether the model was fitted to all the other rows."""
+
+
 def folds_by_shape(shapes: Array, seed: int) -> Array:
     """Give each row a fold at random, such that rows of one shape share a fold."""
     distinct, index_in_distinct = np.unique(shapes, return_inverse=True)
@@ -48,47 +59,77 @@ def folds_by_shape(shapes: Array, seed: int) -> Array:
     return np.asarray(fold_of_shape[index_in_distinct])
 
 
-def held_out(
-    data: Dataset, model: Artifact, recipe: Recipe, by_source: bool = False, progress: Progress = iter
-) -> pl.DataFrame:
-    """Return the rows with predictions from a model that never saw their shape, or with `by_source` their source.
+def folds_by_origin(data: Dataset) -> Array:
+    """Give each origin's rows a fold. Origins that have no choice to be judged on share one, which saves fits."""
+    has_choice = (pl.len().over("problem_id") > 1) & _is_averaged()
+    name = pl.when(has_choice.any().over("origin")).then("origin").otherwise(pl.lit(""))
+    return data.rows.select(name.rank("dense")).to_series().to_numpy().astype(int)
 
-    `model` scores what it was not trained on. The rest is scored by models refitted without it, constants and all.
+
+def fitted_folds(
+    data: Dataset,
+    model: Artifact,
+    recipe: Recipe,
+    by_origin: bool = False,
+    progress: Progress = iter,
+    fold_seed: int = 0,
+) -> list[Fold]:
+    """Find for each row a model that never saw its shape, or with `by_origin` its origin.
+
+    `model` takes what it was not trained on. The rest goes to models refitted without it, constants and all.
     """
-    shapes = data.column("shape")
-    seen = np.isin(shapes, model.shapes)
-    if by_source:
-        _, fold = np.unique(data.column("source").astype(str), return_inverse=True)
+    if by_origin:
+        numbers = folds_by_origin(data)
     else:
-        fold = np.where(seen, folds_by_shape(shapes, recipe.seed), _UNSEEN)
+        shapes = data.column("shape")
+        numbers = np.where(np.isin(shapes, model.shapes), folds_by_shape(shapes, fold_seed), _UNSEEN)
 
+    folds = []
+    for number in progress(np.unique(numbers).tolist()):
+        test = numbers == number
+        if number == _UNSEEN:
+            folds.append(Fold(test, model, is_refitted=False))
+        elif test.all():  # nothing is left to learn from
+            untrained = replace(Artifact(model.op, {}), features=model.features)
+            folds.append(Fold(test, recipe.base or untrained, is_refitted=False))
+        else:
+            folds.append(Fold(test, fit(data.take(~test), recipe), is_refitted=True))
+    return folds
+
+
+def scored(data: Dataset, folds: Iterable[Fold]) -> pl.DataFrame:
+    """Return the rows, each with the predictions of its fold's model."""
     found = Predictions(np.empty(len(data)), np.empty(len(data)), np.empty(len(data)))
     on_clock_ns = np.empty(len(data))
-    for number in progress(np.unique(fold).tolist()):
-        test = fold == number
-        if number == _UNSEEN:
-            scorer = model
-        elif test.all():  # nothing is left to learn from
-            scorer = recipe.base or replace(Artifact(model.op, {}), features=model.features)
-        else:
-            scorer = fit(data.take(~test), recipe)
+    range_ns = np.empty((2, len(data)))
+    for test, model, _ in folds:
         part = data.take(test)
-        for column, values in zip(found, predict(part, scorer), strict=True):
+        predictions = predict(part, model)
+        for column, values in zip(found, predictions, strict=True):
             column[test] = values
-        on_clock_ns[test] = on_host(found.predicted_ns[test], *overheads_of(part, scorer.overheads))[0]
-    return with_predictions(data, found, on_clock_ns)
+        overheads = overheads_of(part, model.overheads)
+        on_clock_ns[test] = on_host(predictions.predicted_ns, *overheads).total_ns
+        ends_ns = time_range(predictions.predicted_ns, predictions.spread)
+        range_ns[:, test] = [on_host(end_ns, *overheads).total_ns for end_ns in ends_ns]
+    low_ns, high_ns = range_ns
+    return with_predictions(data, found, on_clock_ns).with_columns(low_ns=low_ns, high_ns=high_ns)
 
 
-def method(data: Dataset, model: Artifact, recipe: Recipe, by_source: bool) -> str:
+def held_out(data: Dataset, model: Artifact, recipe: Recipe, by_origin: bool = False) -> pl.DataFrame:
+    """Return the rows with predictions from the models of `fitted_folds`."""
+    return scored(data, fitted_folds(data, model, recipe, by_origin))
+
+
+def method(data: Dataset, model: Artifact, recipe: Recipe, by_origin: bool) -> str:
     """Say what `held_out` does with these rows. Refitted models speak for `model` only if made as it was."""
     unseen_rows = 0
-    if not by_source:
+    if not by_origin:
         unseen_rows = int((~np.isin(data.column("shape"), model.shapes)).sum())
     if unseen_rows == len(data):
         return "The model itself scores every row, since it was trained on none of these shapes."
 
-    if by_source:
-        words = ["Each source is scored by a model fitted without it."]
+    if by_origin:
+        words = ["Each origin is scored by a model fitted without it."]
     else:
         unseen_count = f"{unseen_rows:,}" if unseen_rows else "none"
         words = [
@@ -104,11 +145,14 @@ def method(data: Dataset, model: Artifact, recipe: Recipe, by_source: bool) -> s
 
 def with_predictions(data: Dataset, predictions: Predictions, on_clock: Array) -> pl.DataFrame:
     """Return the rows with the predicted times in ns, and the other columns that `problems` reads."""
+    low_ns, high_ns = time_range(on_clock, predictions.spread)
     return data.rows.with_columns(
         predicted_ns=predictions.predicted_ns,
         spread=predictions.spread,
         # What the source's clock would show: the only figure that can be held against a host timing.
         on_clock_ns=on_clock,
+        low_ns=low_ns,
+        high_ns=high_ns,
         ours=preference(data.op, data.x, predictions.predicted_ns, predictions.spread),
         physics=predictions.estimated_ns,
         explicit=~data.op.is_default(data.x),
@@ -119,13 +163,21 @@ def with_predictions(data: Dataset, predictions: Predictions, on_clock: Array) -
 def _safe(data: Dataset) -> Array:
     """Mark the rows that break no hazard rule. The others can't be picked, so they can't be the best either."""
     safe = np.ones(len(data), dtype=bool)
-    starts = np.flatnonzero(np.diff(data.groups(), prepend=-1)).tolist()
-    ends = [*starts[1:], len(data)]
-    for start, end in zip(starts, ends, strict=True):
-        if not data.rows["fingerprint"][start] and end - start > 1:  # our own sweeps never run a hazard
-            problem, chip = data.case(start)
-            safe[start:end] = data.op.valid(problem, chip, data.x.take(slice(start, end)), kind="hazard")
+    for span in data.spans():
+        is_own_sweep = data.rows["fingerprint"][span.start]  # those never run a hazard
+        if not is_own_sweep and span.stop - span.start > 1:
+            problem, chip = data.case(span.start)
+            safe[span] = data.op.valid(problem, chip, data.x.take(span), kind="hazard")
     return safe
+
+
+def _is_averaged() -> pl.Expr:
+    return ~pl.col("origin").is_in(EXTREMES_ONLY)
+
+
+def averaged(rows: pl.DataFrame) -> pl.DataFrame:
+    """Keep the rows, or the problems, that may count in an average."""
+    return rows.filter(_is_averaged())
 
 
 def problems(rows: pl.DataFrame) -> pl.DataFrame:
@@ -140,7 +192,7 @@ def problems(rows: pl.DataFrame) -> pl.DataFrame:
         rows.filter("safe")
         .group_by("problem_id", maintain_order=True)
         .agg(
-            pl.col("arch", "source", "problem").first(),
+            pl.col("arch", "source", "origin", "problem", "shape", "workload").first(),
             *((best / in_order.head(k).min()).alias(f"top{k}") for k in range(1, TOP_K + 1)),
             configs=pl.len(),
             explicit=pl.col("config").filter("explicit").n_unique(),
@@ -162,20 +214,39 @@ def geomean(scores: Any) -> float:
     return float(np.exp(np.log(np.asarray(scores)).mean()))
 
 
-def _scores(top1: pl.Series, top3: pl.Series | None = None) -> Scores:
-    """Sum up the problems' scores, with a bootstrap interval for top-1."""
-    scores = top1.drop_nulls().to_numpy()
-    if not len(scores):
+def _scores(found: pl.DataFrame, top1: str = "top1", top3: str | None = None) -> Scores:
+    """Sum up the problems' scores in these columns, with an interval for top-1."""
+    found = found.drop_nulls(top1)
+    if found.is_empty():
         return {"problems": 0}
-    rng = np.random.default_rng(0)
-    draws = [geomean(rng.choice(scores, len(scores))) for _ in range(BOOTSTRAP_DRAWS)]
+    scores = found[top1].to_numpy()
     return {
         "problems": len(scores),
         "top1": geomean(scores),
-        "top1_interval": np.percentile(draws, _INTERVAL_PERCENTILES).tolist(),
-        "top3": None if top3 is None else geomean(top3),
+        "top1_interval": interval(scores, found["shape"].to_numpy()),
+        "top3": None if top3 is None else geomean(found[top3]),
         "within_5_percent": float((scores >= 1 / SLOWER).mean()),
         "worst": float(scores.min()),
+    }
+
+
+def interval(scores: Array, shapes: Array) -> list[float]:
+    """Return a bootstrap interval for the geometric mean. It draws whole shapes, since their problems err together."""
+    _, shape_numbers = np.unique(shapes, return_inverse=True)
+    log_sums = np.bincount(shape_numbers, weights=np.log(scores))
+    counts = np.bincount(shape_numbers)
+    drawn = np.random.default_rng(0).integers(len(counts), size=(BOOTSTRAP_DRAWS, len(counts)))
+    means = np.exp(log_sums[drawn].sum(axis=1) / counts[drawn].sum(axis=1))
+    return [float(end) for end in np.percentile(means, _INTERVAL_PERCENTILES)]
+
+
+def _shares_in_range(rows: pl.DataFrame) -> dict[str, float | None]:
+    """Return the share of the timings that lie in their predicted range, counting each row and each problem once."""
+    is_in_range = pl.col("time_ns").is_between("low_ns", "high_ns")
+    by_problem = rows.group_by("problem_id", maintain_order=True).agg(share=is_in_range.mean())
+    return {
+        "in_range": rows.select(is_in_range.mean()).item(),
+        "in_range_by_problem": by_problem.select(pl.col("share").mean()).item(),
     }
 
 
@@ -192,41 +263,55 @@ def _scores_by(column: str, rows: pl.DataFrame, headline: pl.DataFrame) -> dict[
     groups = {}
     for (name,), group_rows in sorted(rows.partition_by(column, as_dict=True).items()):
         group_problems = headline.filter(pl.col(column) == name)
-        scores = _scores(group_problems["top1"], group_problems["top3"])
+        scores = _scores(group_problems, top3="top3")
         groups[name] = scores | {"rows": len(group_rows), "median_error": _median_error(group_rows)}
     return groups
 
 
-def summary(rows: pl.DataFrame, describe: Callable[[str], str]) -> Summary:
+def _beside(found: pl.DataFrame, **columns: str) -> dict[str, Scores]:
+    """Score mmtune, a random one of the timed configs and the ways of picking in `columns`, on the same problems."""
+    columns = {"mmtune": "top1", "random": "random", **columns}
+    return {name: _scores(found, column) for name, column in columns.items()}
+
+
+def summary(all_rows: pl.DataFrame, describe: Callable[[str], str]) -> Summary:
     """Return the figures for rows of one kind, measured or modelled."""
-    every = problems(rows)
-    dense = every.filter(pl.col("explicit") >= DENSE)
-    headline = dense if len(dense) else every
+    rows = averaged(all_rows)
+    all_problems = problems(all_rows)
+    every = averaged(all_problems)
+    least_explicit = DENSE if (every["explicit"] >= DENSE).any() else 0
+    listed = all_problems.filter(pl.col("explicit") >= least_explicit)
+    headline = averaged(listed)
     with_default = every.drop_nulls("default")
     mlir_sources = rows.filter(detail=MLIR_NOTE)["source"].unique().to_list()
     with_mlir = every.filter(pl.col("source").is_in(mlir_sources))
     return {
-        "rows": len(rows),
-        "least_explicit_configs": DENSE if len(dense) else 0,
-        **_scores(headline["top1"], headline["top3"]),
+        "rows": len(all_rows),
+        "not_averaged": sorted(set(all_rows["source"].unique()) - set(rows["source"].unique())),
+        "least_explicit_configs": least_explicit,
+        **_scores(headline, top3="top3"),
         "top_k": [geomean(headline[f"top{k}"]) for k in range(1, TOP_K + 1)] if len(headline) else [],
         "baselines": {
-            "default": _scores(headline["default"]),
-            "random": _scores(headline["random"]),
-            "cost_model": _scores(headline["physics"], headline["physics3"]),
+            "default": _scores(headline, "default"),
+            "random": _scores(headline, "random"),
+            "cost_model": _scores(headline, "physics", "physics3"),
         },
-        "few_configs_with_default": _scores(with_default.filter(pl.col("explicit") < DENSE)["top1"]),
+        "headline_with_default": _beside(headline.drop_nulls("default"), default="default"),
+        "few_configs_with_default": _scores(with_default.filter(pl.col("explicit") < DENSE)),
         "median_error": _median_error(rows),
         "median_error_device_timed": _median_error(rows.filter(clock="")),
+        **_shares_in_range(rows),
         "against_default": {
             "problems": len(with_default),
             "speed_up": geomean(with_default["top1"] / with_default["default"]) if len(with_default) else None,
             "over_5_percent_slower": int((with_default["pick_ns"] > SLOWER * with_default["default_ns"]).sum()),
+            **_beside(with_default, default="default"),
         },
-        "against_tt_mlir": {"mmtune": _scores(with_mlir["top1"]), "tt_mlir": _scores(with_mlir["mlir"])},
+        "against_tt_mlir": _beside(with_mlir, tt_mlir="mlir", default="default"),
+        "by_workload": _scores_by("workload", rows.filter(pl.col("workload") != ""), headline),
         "by_chip": _scores_by("arch", rows, headline),
         "by_family": _scores_by("family", rows, headline),
-        "by_source": _scores_by("source", rows, headline),
+        "by_source": _scores_by("source", all_rows, listed),
         "worst_problems": [
             {"problem": describe(row["problem"]), "source": row["source"], "top1": row["top1"]}
             for row in headline.sort("top1", "problem_id").head(WORST).to_dicts()

@@ -99,7 +99,7 @@ def _plot_top_k(axes: Axes, top_k: list[float]) -> None:
 
 def _plot_speed_ups(axes: Axes, kind: str, rows: pl.DataFrame) -> None:
     """Plot the pick's speed-up on each problem where the default was timed too."""
-    compared = evaluate.problems(rows).drop_nulls("default")
+    compared = evaluate.problems(evaluate.averaged(rows)).drop_nulls("default")
     speed_ups = (compared["default_ns"] / compared["pick_ns"]).to_numpy()
     axes.plot(np.sort(speed_ups), ".")
     axes.axhline(1, color="black", linewidth=_GUIDE_LINE_WIDTH)

@@ -12,9 +12,11 @@ import numpy as np
 from mmtune import ops
 from mmtune.errors import InputError
 from mmtune.importers import sheet, tables
+from mmtune.learn.space_rank import space_ranks
 from mmtune.ops import Op
 from mmtune.ops.base import ABOUT_VALUES
 from mmtune.selector import picker, ranker, settings
+from mmtune.selector.artifact import Artifact
 
 COLUMNS = ("predicted_ns", "rank", "space_rank", "space_size", "predicted_error")
 
@@ -30,20 +32,26 @@ class Order(NamedTuple):
     estimate_ns: float
 
 
+class Standing(NamedTuple):
+    """Where a config stands in its problem's space."""
+
+    rank: int | None
+    size: int
+
+
 @dataclass
 class Score:
     """What is predicted for one row."""
 
     predicted_ns: float
     order: Order
-    space_rank: int | None
-    space_size: int
+    in_space: Standing
     predicted_error: float | None
 
     def cells(self, rank: int) -> list[object]:
         """Return the values of COLUMNS."""
         error = None if self.predicted_error is None else f"{self.predicted_error:.3g}"
-        return [round(self.predicted_ns, 1), rank, self.space_rank, self.space_size, error]
+        return [round(self.predicted_ns, 1), rank, self.in_space.rank, self.in_space.size, error]
 
 
 def predict(path: Path, artifact: Path | None) -> tuple[str, Counter[str]]:
@@ -131,16 +139,30 @@ def _scores(op: Op[Any], cases: list[tables.Case], artifact_path: Path | None) -
     preference = ranker.preference(op, given, time_ns, spread)
 
     errors = op.error(problem, chip, given)
-
-    space = op.space(problem, chip, ignoring=ABOUT_VALUES)  # The ranks are about speed, whatever the error budget.
-    space = space.take(picker.spared(op, problem, chip, space, denied))
-    in_order = ranker.rank(op, artifact, problem, chip, space).candidates if len(space) else space
+    standings = _standings(op, artifact, cases)
     scores = []
-    for i, case in enumerate(cases):
-        row = op.identity(problem, chip, case.config)
-        same = np.flatnonzero(np.all([getattr(in_order, name) == value for name, value in row.items()], axis=0))
+    for i in range(len(cases)):
         order = Order(bool(unsafe[i]), float(preference[i]), float(terms.time_ns[i]))
-        space_rank = int(same[0]) + 1 if len(same) else None
         error = None if errors is None else float(errors[i])
-        scores.append(Score(float(time_ns[i]), order, space_rank, len(space), error))
+        scores.append(Score(float(time_ns[i]), order, standings[i], error))
     return scores
+
+
+def _standings(op: Op[Any], artifact: Artifact, cases: list[tables.Case]) -> dict[int, Standing]:
+    """Look each case up in the space of the problem that it ran on, of which its config may tell more than its row."""
+    chip = cases[0].chip
+    denied = artifact.denied_for(cases[0].problem, chip)
+    indices_by_problem: dict[object, list[int]] = {}
+    for index, case in enumerate(cases):
+        indices_by_problem.setdefault(op.as_timed(case.problem, chip, case.config), []).append(index)
+
+    standings = {}
+    for problem, indices in indices_by_problem.items():
+        candidates = op.candidates(problem, chip)
+        is_valid = op.valid(problem, chip, candidates, ignoring=ABOUT_VALUES)  # The ranks are about speed alone.
+        is_spared = picker.spared(op, problem, chip, candidates, [*denied, *artifact.denied_for(problem, chip)])
+        space = candidates.take(is_valid & is_spared)
+        identities = [op.identity(problem, chip, cases[index].config) for index in indices]
+        for index, rank in zip(indices, space_ranks(op, artifact, problem, chip, space, identities), strict=True):
+            standings[index] = Standing(rank, len(space))
+    return standings

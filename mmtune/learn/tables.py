@@ -4,9 +4,19 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from mmtune.learn.evaluate import Scores, Summary
+from mmtune.selector.uncertainty import RANGE_SHARE
 
 _SCORE_COLUMNS = ["problems", "top-1", "95% interval", "top-3", "within 5%", "worst"]
-_BASELINES = {"default": "ttnn's default", "random": "a random pick", "cost_model": "the cost model alone"}
+PICKERS = {"default": "ttnn's default", "tt_mlir": "tt-mlir's rule", "random": "a random pick", "mmtune": "mmtune"}
+"""The ways of picking that are set beside each other, by their keys in a summary."""
+_POLICY_FIGURES = {
+    "in_space": "the winner, or a timed config within 2% of it, is in the space",
+    "reachable": "such a config survives the runtime's beam and shortlist",
+    "no_timed_config_survives": "no timed config survives them",
+    "cuts_cost": "they cost over 2% against the choice from the whole space (predicted)",
+    "changed_by_seed": "another training seed changes the pick by over 2% (predicted)",
+    "median_claimed_gain": "the pick's predicted gain over the measured winner, at the median",
+}
 
 
 class TextTable(NamedTuple):
@@ -26,28 +36,40 @@ def heading(kind: str, summary: Summary) -> str:
 
 
 def notes(summary: Summary) -> list[str]:
-    """Describe the error of the predicted times, and the speed-up over the default."""
-    error = summary["median_error"]
-    device_timed_error = summary["median_error_device_timed"]
-    error_line = f"Median error of the predicted time: {error:.1%}."
-    if device_timed_error not in (None, error):
-        error_line += f" On rows timed on the device alone: {device_timed_error:.1%}."
+    """Describe the error of the predicted times, the speed-up over the default, and what is left out."""
+    lines = []
+    if (error := summary["median_error"]) is not None:
+        device_timed_error = summary["median_error_device_timed"]
+        error_line = f"Median error of the predicted time: {error:.1%}."
+        if device_timed_error not in (None, error):
+            error_line += f" On rows timed on the device alone: {device_timed_error:.1%}."
+        lines.append(error_line)
+        lines.append(
+            f"{summary['in_range']:.1%} of the timings lie in their predicted {RANGE_SHARE:.0%} range, "
+            f"or {summary['in_range_by_problem']:.1%} if each problem counts the same."
+        )
 
     default = summary["against_default"]
-    if not default["problems"]:
-        return [error_line]
-    default_line = (
-        f"Where the default was timed too ({default['problems']} problems), "
-        f"the pick is {default['speed_up']:.2f}x as fast, and over 5% slower in {default['over_5_percent_slower']}."
-    )
-    return [error_line, default_line]
+    if default["problems"]:
+        lines.append(
+            f"Where the default was timed too ({default['problems']} problems), "
+            f"the pick is {default['speed_up']:.2f}x as fast, and over 5% slower in {default['over_5_percent_slower']}."
+        )
+    if summary["not_averaged"]:
+        lines.append(f"Left out of averages, for holding extremes only: {', '.join(summary['not_averaged'])}.")
+    return lines
 
 
 def tables(summary: Summary) -> list[TextTable]:
     """Return the tables that have any rows, with the headline first."""
     every_table = [
         _headline(summary),
-        _other_problems(summary),
+        _beside("Those of them where the default was timed", summary["headline_with_default"]),
+        _beside("All problems where the default was timed", summary["against_default"]),
+        _beside("Where tt-mlir's rule was timed", summary["against_tt_mlir"]),
+        _comparison("With few configs and the default", {"mmtune": summary["few_configs_with_default"]}),
+        _policy(summary.get("policy", {"problems": 0})),
+        _breakdown("By workload", summary["by_workload"]),
         _breakdown("By chip", summary["by_chip"]),
         _breakdown("By family (of the fastest config)", summary["by_family"]),
         _breakdown("By source", summary["by_source"]),
@@ -60,18 +82,25 @@ def _headline(summary: Summary) -> TextTable:
     title = "Share of the best time"
     if summary["least_explicit_configs"]:
         title += f", on problems with {summary['least_explicit_configs']} or more explicit configs"
-    scores_by_name = {name: summary["baselines"][key] for key, name in _BASELINES.items()}
-    scores_by_name["mmtune"] = summary
+    scores_by_name = {
+        PICKERS["random"]: summary["baselines"]["random"],
+        "the cost model alone": summary["baselines"]["cost_model"],
+        PICKERS["mmtune"]: summary,
+    }
     return _comparison(title, scores_by_name)
 
 
-def _other_problems(summary: Summary) -> TextTable:
-    scores_by_name = {
-        "mmtune, on few configs and the default": summary["few_configs_with_default"],
-        "mmtune, where tt-mlir's rule was timed": summary["against_tt_mlir"]["mmtune"],
-        "tt-mlir's rule": summary["against_tt_mlir"]["tt_mlir"],
-    }
-    return _comparison("Other problems", scores_by_name)
+def _beside(title: str, scores_by_key: Mapping[str, Scores]) -> TextTable:
+    """Make a table of the ways of picking that were scored on one set of problems."""
+    return _comparison(title, {name: scores_by_key[key] for key, name in PICKERS.items() if key in scores_by_key})
+
+
+def _policy(figures: Scores) -> TextTable:
+    rows = []
+    for key, words in _POLICY_FIGURES.items():
+        if figures.get(key) is not None:
+            rows.append([words, f"{figures[key]:.1%}"])
+    return TextTable(f"The runtime's own pick, on {figures['problems']} problems", ["", "share"], rows)
 
 
 def _comparison(title: str, scores_by_name: Mapping[str, Scores]) -> TextTable:

@@ -16,10 +16,11 @@ from mmtune.ops import Config, Table
 from mmtune.ops.base import Families, leaves_choice_to_library
 from mmtune.ops.table import Array
 from mmtune.selector.ranker import Ranking
+from mmtune.selector.variety import varied
 
 EFFORTS = ("quick", "normal", "exhaustive")
 TOP = 8
-"""Every effort times this many of the best-ranked candidates."""
+"""Every effort starts with this many candidates, and `quick` tries no others."""
 EXPLORE = 2
 """`normal` adds this many random configs, so that the next model also sees some that this one dislikes."""
 EXPLORED_SHARE = 0.25
@@ -106,12 +107,16 @@ class Search:
         return self
 
     def _first_tries(self, effort: str) -> list[int]:
-        """List the top of the ranking. The library's own choice comes second, so that a small budget includes it."""
-        ranked = list(range(len(self.ranking.time_ns)))
-        if effort != "exhaustive":
-            ranked = ranked[:TOP]
+        """List good candidates that are unlike each other, or for `exhaustive` all of them.
+
+        The library's own choice comes second, so that a small budget includes it.
+        """
         defaults = np.flatnonzero(self.op.is_default(self.ranking.candidates)).tolist()
-        return [*ranked[:1], *defaults[:1], *ranked[1:]]
+        if effort == "exhaustive":
+            return [0, *defaults[:1], *range(1, len(self.ranking.time_ns))]
+        first, *others = varied(self.op, self.ranking, TOP)
+        distinct = dict.fromkeys([first, *defaults[:1], *others])
+        return list(distinct)[:TOP]
 
     def _random_tries(self, seed: int) -> list[int]:
         count = len(self.ranking.time_ns)

@@ -167,6 +167,10 @@ class Op(Families, ABC, Generic[P]):
         """Return the columns in which a candidate must equal a config that someone else timed, to be the same."""
         return dict(zip(self.params, self.encode(problem, chip, config), strict=True))
 
+    def as_timed(self, problem: P, chip: Chip, config: Config) -> P:
+        """Return the problem that someone else's config ran on, where the config tells what their table left out."""
+        return problem
+
     def table(self, problem: P, chip: Chip, configs: Sequence[Config]) -> Table:
         """Return configs as candidates."""
         return Table.of_rows(self.params, [self.encode(problem, chip, config) for config in configs])
@@ -216,6 +220,10 @@ class Op(Families, ABC, Generic[P]):
     def shape(self, problem: P) -> tuple[int, ...]:
         """Return the sizes of a problem. Evaluation never trains and tests on one shape."""
         return tuple(value for value in vars(problem).values() if type(value) is int)
+
+    def workload(self, problem: P) -> str:
+        """Name the kind of use that a problem stands for, if evaluation should report that kind apart."""
+        return ""
 
     def position(self, problem: P) -> Sequence[float]:
         """Return coordinates in which problems within about 1 of each other behave alike: a factor of 4 in size."""

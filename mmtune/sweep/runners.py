@@ -1,4 +1,4 @@
-"""Where times come from: a device, the cost model, or a recording. The search can't tell them apart."""
+"""Where times come from: a device, the model, or a recording. The search can't tell them apart."""
 
 import json
 import random
@@ -14,7 +14,7 @@ from mmtune.measure.timers import TIMERS
 from mmtune.ops import Chip, Config, Op, Table
 from mmtune.ops.base import leaves_choice_to_library, to_json
 from mmtune.ops.chip import CPU, board_named
-from mmtune.selector import picker, ranker, settings
+from mmtune.selector import picker, ranker, settings, uncertainty
 from mmtune.selector.artifact import Artifact
 from mmtune.sweep.cards import detected_board
 from mmtune.sweep.supervisor import Failure, Supervisor, Target, check_target
@@ -58,6 +58,10 @@ class Runner(ABC):
     @abstractmethod
     def time(self, config: Config, samples: int) -> list[float]:
         """Return samples of the config's time, in ns."""
+
+    def blind_gap(self, ranking: ranker.Ranking, slower: int, faster: int) -> float:
+        """Return the relative gap between two candidates' times that says nothing, however well the samples agree."""
+        return 0.0
 
     def recover(self) -> None:  # noqa: B027
         """Get ready to go on after a Failure."""
@@ -109,7 +113,7 @@ class OnDevice(Runner):
 
 
 class Modelled(OnDevice):
-    """The real ttnn on a mock board judges each config, and the cost model supplies its time."""
+    """The real ttnn on a mock board judges each config, and the artifact predicts its time."""
 
     measured = False
     time_kind = "model"
@@ -118,8 +122,13 @@ class Modelled(OnDevice):
         chip = self._loaded_chip
         candidate = self.op.table(self._problem, chip, [config])
         ranking = ranker.rank(self.op, self.artifact(chip.arch), self._problem, chip, candidate)
-        estimate_ns = float(ranking.terms.time_ns[0])
-        return [estimate_ns] * samples
+        return [float(ranking.time_ns[0])] * samples
+
+    def blind_gap(self, ranking: ranker.Ranking, slower: int, faster: int) -> float:
+        """Two predictions can't be told apart while their ranges overlap."""
+        low, _ = uncertainty.time_range(1.0, ranking.spread[slower])
+        _, high = uncertainty.time_range(1.0, ranking.spread[faster])
+        return float(high / low - 1)
 
 
 class Replay(Runner):

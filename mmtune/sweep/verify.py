@@ -9,6 +9,7 @@ import numpy as np
 from mmtune.measure.search import FINALISTS, Search, neighbours
 from mmtune.measure.statistics import noise
 from mmtune.ops import Config, Table
+from mmtune.ops.base import ABOUT_VALUES
 from mmtune.selector import picker
 from mmtune.selector.ranker import Ranking
 from mmtune.sweep.run import identity
@@ -29,7 +30,7 @@ class Neighbour:
     status: str
     time_ns: float | None = None
     noise: float | None = None
-    """The relative gap to the pick that chance would explain."""
+    """The relative gap to the pick that chance, or the uncertainty of modelled times, would explain."""
     faster: bool = False
 
 
@@ -73,7 +74,10 @@ def verify(runner: Runner, problem: object, pick: Config | None = None) -> Verdi
     if pick_index is None:
         return Verdict(problem, pick, basis, failure="the pick is not a valid candidate")
 
-    contest = _Contest(runner, ranking, pick_index)
+    # A recording may hold configs that are too inaccurate to be picked, so their speed says nothing against the pick.
+    is_accurate = np.all([op.valid(problem, chip, ranking.candidates, kind) for kind in ABOUT_VALUES], axis=0)
+    rivals = [index for index in neighbours(ranking.candidates, pick_index, op) if is_accurate[index]]
+    contest = _Contest(runner, ranking, pick_index, rivals)
     contest.run()
     if not contest.pick_samples:
         return Verdict(problem, pick, basis, failure=contest.statuses[pick_index])
@@ -94,13 +98,13 @@ def _index_of(row: dict[str, int], candidates: Table) -> int | None:
 class _Contest:
     """The timing of a pick and its neighbours. Each is known by its index in the ranking."""
 
-    def __init__(self, runner: Runner, ranking: Ranking, pick_index: int) -> None:
+    def __init__(self, runner: Runner, ranking: Ranking, pick_index: int, rivals: list[int]) -> None:
         self._runner = runner
-        self._candidates = ranking.candidates
+        self._ranking = ranking
         self._pick_index = pick_index
         self._search = Search(ranking, self._measure, op=runner.op)
         self._suspects: list[int] = []
-        self.neighbours = neighbours(ranking.candidates, pick_index, runner.op)
+        self.neighbours = rivals
         self.statuses: dict[int, str] = {}
 
     @property
@@ -113,7 +117,7 @@ class _Contest:
         search.try_all([self._pick_index, *self.neighbours])
         self._suspects = search.leaders()
         for _ in range(CONFIRMATIONS):
-            still_faster = [index for index in self._suspects if search.beats(index, self._pick_index)]
+            still_faster = [index for index in self._suspects if self._beats_pick(index)]
             self._suspects = still_faster[:FINALISTS]
             search.retime([self._pick_index, *self._suspects], afresh=True)
 
@@ -124,12 +128,21 @@ class _Contest:
         samples = self._search.samples[index]
         if samples:
             neighbour.time_ns = median(samples)
-            neighbour.noise = noise(samples, self.pick_samples)
-            neighbour.faster = index in self._suspects and self._search.beats(index, self._pick_index)
+            neighbour.noise = self._noise(index)
+            neighbour.faster = index in self._suspects and self._beats_pick(index)
         return neighbour
 
+    def _noise(self, index: int) -> float:
+        blind_gap = self._runner.blind_gap(self._ranking, slower=self._pick_index, faster=index)
+        return max(noise(self._search.samples[index], self.pick_samples), blind_gap)
+
+    def _beats_pick(self, index: int) -> bool:
+        if not self._search.beats(index, self._pick_index):
+            return False
+        return median(self._search.samples[index]) * (1 + self._noise(index)) < median(self.pick_samples)
+
     def _config(self, index: int) -> Config:
-        return self._runner.op.decode(self._candidates.row(index))
+        return self._runner.op.decode(self._ranking.candidates.row(index))
 
     def _measure(self, index: int, count: int) -> list[float]:
         """Return new samples of a config, or none if it fails. It is checked before it is first timed."""

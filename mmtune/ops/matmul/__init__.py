@@ -7,10 +7,11 @@ from dataclasses import replace
 from mmtune.errors import InputError
 from mmtune.ops.base import Config, Op
 from mmtune.ops.chip import Chip, chip_of
+from mmtune.ops.dtypes import DType
 from mmtune.ops.matmul import accuracy, budget, cost, features, kinds, l1, launch, presets, space
 from mmtune.ops.matmul import config as configs
 from mmtune.ops.matmul import operands as gate_operands
-from mmtune.ops.matmul.candidate import DRAM_SHARDED, IN0, IN1, REUSE, Candidate
+from mmtune.ops.matmul.candidate import DRAM_SHARDED, FAMILIES, IN0, IN1, REUSE, Candidate
 from mmtune.ops.matmul.problem import Problem
 from mmtune.ops.matmul.rules import RULES
 from mmtune.ops.table import Array, Table
@@ -95,6 +96,13 @@ class Matmul(Op[Problem]):
         """Sizes are in tiles, and a batch that only A has is folded into M: such problems run the same programs."""
         return problem.batch_b, problem.rows // problem.batch_b, problem.Kt, problem.Nt
 
+    def workload(self, problem: Problem) -> str:
+        if problem.rows == 1:
+            return "decode"
+        if problem.Mt > 1 and DType(problem.b_dtype).is_block_float:
+            return "bfp8 and bfp4 prefill"
+        return ""
+
     def position(self, problem: Problem) -> Sequence[float]:
         """A factor of 4 in a size or in a tile's bytes counts as 1, and so does sharding. L1 counts as a half."""
         a_tile_bytes, b_tile_bytes, *_ = problem.tile_bytes
@@ -126,6 +134,12 @@ class Matmul(Op[Problem]):
         row = self.encode(problem, chip, config)._asdict() | {"is_default": config["family"] == "default"}
         arranged = row["family"] in (IN0, IN1, REUSE, DRAM_SHARDED)
         return {name: value for name, value in row.items() if not (arranged and name.startswith("grid_"))}
+
+    def as_timed(self, problem: Problem, chip: Chip, config: Config) -> Problem:
+        """A DRAM-sharded config says how many cores A already lay on."""
+        if config["family"] == FAMILIES[DRAM_SHARDED]:
+            return configs.with_shards_of(problem, chip, config)
+        return problem
 
     def launcher(self, problem: Problem, config: Config, device: Device) -> Callable[..., Tensor]:
         return launch.launcher(problem, chip_of(device), config)

@@ -56,5 +56,6 @@ def likeness(candidates: Table, index: int) -> Array:
     block = family & same("out_block_h", "out_block_w")
     k_block = family & same("in0_block_w")
     loops = split & block & k_block
-    total: Array = SAME_FAMILY * family + SAME_SPLIT * split + SAME_BLOCK * block + SAME_K_BLOCK * k_block
-    return total + SAME_LOOPS * loops
+    in_parts = SAME_FAMILY * family + SAME_SPLIT * split + SAME_BLOCK * block + SAME_K_BLOCK * k_block
+    total: Array = in_parts + SAME_LOOPS * loops
+    return total
