@@ -148,7 +148,7 @@ def _rounded(figure: float | None) -> float | None:
 
 def exported(path: Path, arch: str | None) -> Artifact:
     """Return the model for one arch, or for all that it knows. The arches share the trees."""
-    model = _with_evaluation(artifact.load(path), path / EVALUATION_FILE)
+    model = _with_evaluation(artifact.load(path), path)
     if arch is None:
         return model
     model.require(arch)
@@ -157,13 +157,17 @@ def exported(path: Path, arch: str | None) -> Artifact:
     return replace(model, constants={arch: model.constants[arch]}, winners=winners, denied=denied)
 
 
-def _with_evaluation(model: Artifact, path: Path) -> Artifact:
-    """Add the figures that `keep_evaluation` left in `path`, unless they are those of another model."""
+def _with_evaluation(model: Artifact, folder: Path) -> Artifact:
+    """Add the figures that `keep_evaluation` left in the folder, unless they are those of another model."""
+    path = folder / EVALUATION_FILE
     if not path.is_file():
         return model
+    own_digests = [digest(model.to_bytes())]
+    if artifact.REPLACED_MODEL not in model.provenance:  # An older format has other bytes for the same model.
+        own_digests.append(digest((folder / MODEL_FILE).read_bytes()))
     try:
         evaluation = json.loads(path.read_text())
-        if evaluation["model"] != digest(model.to_bytes()):
+        if evaluation["model"] not in own_digests:
             return model
         return replace(model, held_out=evaluation["held_out"])
     except (ValueError, KeyError, TypeError):
