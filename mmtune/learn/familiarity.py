@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from mmtune.learn.calibrate import row_weights
 from mmtune.learn.dataset import Dataset
 from mmtune.ops.table import Array
 from mmtune.selector import uncertainty
@@ -14,6 +13,10 @@ OTHER_CHIP_WEIGHT = 0.25
 """What a shape counts for on a chip, if it was timed on another."""
 LEAST_SCALE = 0.02
 """No chip repeats itself so well that a narrower range would hold."""
+MOST_ROWS_OF_A_PROBLEM = 200
+"""A problem with more timings than this counts as this many."""
+SEEN_BY_CONSTANTS = 1.1
+"""The trees leave the shapes out, but the cost model's constants saw them. Errors on new ones are this much larger."""
 _SCALE_DIGITS = 4
 
 
@@ -45,8 +48,9 @@ def _counts(data: Dataset, names: list[str], size: tuple[int, int, int]) -> Arra
 def spread_scale(data: Dataset, on_clock_ns: Array, relative_spread: Array) -> float:
     """Return the scale at which the stated range holds its share of these held-out predictions."""
     errors = np.abs(np.log(on_clock_ns / data.column("time_ns"))) / relative_spread
-    weights, _ = row_weights(data, data.groups(), np.ones(len(data)))
+    configs = np.bincount(data.groups())[data.groups()]
+    weights = np.minimum(configs, MOST_ROWS_OF_A_PROBLEM) / configs
     order = np.argsort(errors)
     shares = np.cumsum(weights[order]) / weights.sum()
     error = errors[order][np.searchsorted(shares, uncertainty.RANGE_SHARE)]
-    return round(max(float(error) / uncertainty.RANGE_DEVIATIONS, LEAST_SCALE), _SCALE_DIGITS)
+    return round(max(SEEN_BY_CONSTANTS * float(error) / uncertainty.RANGE_DEVIATIONS, LEAST_SCALE), _SCALE_DIGITS)

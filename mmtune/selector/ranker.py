@@ -20,7 +20,7 @@ TILING_CROWDING = 0.02
 """For the shortlist, each better candidate of its family or of its tiling makes one count as this much slower."""
 DEFAULT_MARGIN = 0.02
 """The library's own choice is kept unless another is predicted faster by this share."""
-PESSIMISM = 0.75
+PESSIMISM = 0.6
 """Candidates are ordered as if each took this many spreads longer, so an untried kind must promise more to win."""
 NEAR = 1.5
 FAR = 3.0

@@ -64,7 +64,7 @@ def estimate(op: Op[Any], problems: Sequence[Any], chip: Chip, timer: str, effor
     """Guess how many configs a sweep tries, and how many seconds it takes."""
     most_configs = effort.max_configs or math.inf
     if effort.level == "quick":
-        most_configs = min(most_configs, TOP + 1)  # the top of the ranking, and the default
+        most_configs = min(most_configs, TOP)
     elif effort.level == "normal":
         most_configs = min(most_configs, NORMAL_CONFIGS)
 
