@@ -34,6 +34,8 @@ class Keywords(NamedTuple):
     """The result is a ttnn tensor even if both operands are torch's."""
     as_ttnn: bool = False
     """The call means what `ttnn.matmul` means: each chip multiplies what it holds, with no collective or reshape."""
+    own_config: str = ""
+    """The program's own config as text, if the call has one. Then `memory_config` is kept exactly."""
 
     def key(self) -> Hashable:
         """Return a value that is equal for equal keywords. Some can't be hashed, and some can change later."""
