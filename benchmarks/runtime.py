@@ -4,6 +4,7 @@ import gc
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -22,6 +23,7 @@ SWEEPS = Path(__file__).parents[1] / "sweeps"
 WARM_SIZES = ((1024, 1024, 1024), (32, 4096, 4096), (2048, 4096, 14336), (512, 64, 512, 12, 12))
 PROBLEMS_FROM_EACH_SPEC = 60
 MAX_WARM_RATIO = 1.4
+MAX_PINNED_RATIO = 1.2
 MAX_MEDIAN_DECISION_MS = 8
 MAX_WORST_DECISION_MS = 50
 MAX_IMPORT_SHARE_OF_TTNN = 0.5
@@ -78,6 +80,7 @@ def one_chip() -> None:
     with mmtune.mock.open("p150") as device:
         for sizes in WARM_SIZES:
             _warm_call(device, sizes)
+        _warm_pinned_calls(device)
         times_ms = _first_decisions_ms(device)
     median_ms = statistics.median(times_ms)
     report(f"first decision, median of {len(times_ms)} (ms)", median_ms, MAX_MEDIAN_DECISION_MS, f"{median_ms:.1f}")
@@ -93,6 +96,27 @@ def _warm_call(device: Device, sizes: tuple[int, ...]) -> None:
     ratio = ours_us / plain_us
     text = f"{ratio:.2f}x ({ours_us:.1f} us against {plain_us:.1f}, {mmtune.explain(a, b).family})"
     report(f"warm call, {'x'.join(map(str, sizes[:3]))}", ratio, MAX_WARM_RATIO, text)
+
+
+def _warm_pinned_calls(device: Device) -> None:
+    import ttnn
+
+    op = ops.get("matmul")
+    problems = [op.problem_type(*sizes) for sizes in WARM_SIZES]
+    with tempfile.TemporaryDirectory() as folder:
+        spec_path = Path(folder, "spec.toml")
+        pins_path = Path(folder, "picks.json")
+        block = "[[problems]]\nM = {M}\nK = {K}\nN = {N}\nbatch_a = {batch_a}\nbatch_b = {batch_b}\n"
+        spec_path.write_text("".join(block.format(**vars(problem)) for problem in problems))
+        command = [sys.executable, "-m", "mmtune", "pin", spec_path, "--board", "p150", "--out", pins_path]
+        subprocess.run(command, check=True, stderr=subprocess.DEVNULL)
+        pins = mmtune.pinned.load(pins_path, strict=True)
+    for problem in problems:
+        a, b = op.operands(problem, device, None)
+        plain_us, ours_us = in_turns(partial(ttnn.matmul, a, b), partial(pins.matmul, a, b))
+        ratio = ours_us / plain_us
+        text = f"{ratio:.2f}x ({ours_us:.1f} us against {plain_us:.1f})"
+        report(f"warm pinned call, {problem.M}x{problem.K}x{problem.N}", ratio, MAX_PINNED_RATIO, text)
 
 
 def _first_decisions_ms(device: Device) -> list[float]:

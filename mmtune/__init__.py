@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mmtune import mock
+    from mmtune import mock, pinned
     from mmtune.api import advise, explain, invalidate, linear, matmul, place, redistribute
     from mmtune.frontends.einsum import einsum
     from mmtune.frontends.patch import patched
@@ -25,6 +25,7 @@ __all__ = [
     "matmul",
     "mock",
     "patched",
+    "pinned",
     "place",
     "redistribute",
     "scaled_matmul",
@@ -40,8 +41,10 @@ _HOMES = _NEEDING_TTNN | {"Decision": "selector.decision", "Advice": "plan.advic
 
 
 def __getattr__(name: str) -> Any:
-    if name == "mock":
-        return importlib.import_module("mmtune.mock")
+    if name == "pinned":
+        importlib.import_module("mmtune.ops.chip").require_ttnn()
+    if name in ("mock", "pinned"):
+        return importlib.import_module(f"mmtune.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'mmtune' has no attribute {name!r}")
     if name in _NEEDING_TTNN:

@@ -26,7 +26,19 @@ jobs:
         with:
           clean: false # keeps build/retrain, so that a run that was cut short resumes
       - run: make card-check
+      - run: rm -rf build/before build/retrain/diff.txt && cp -r artifacts build/before
       - run: make retrain
+      - name: List the picks that changed
+        if: always() # a drifted rule fails `make retrain` after the artifact is replaced
+        run: |
+          for new in artifacts/matmul-*.mmtune; do
+            old="build/before/${new##*/}"
+            if [ ! -f "$old" ] || cmp -s "$old" "$new"; then continue; fi
+            for spec in llm-decode llm-prefill attention diffusion vision; do
+              echo "== $spec"
+              .venv/bin/mmtune diff "$old" "$new" --spec "$spec" --board "$BOARD"
+            done >>build/retrain/diff.txt
+          done
       - uses: actions/upload-artifact@v4
         if: always()
         with:
@@ -35,3 +47,4 @@ jobs:
             artifacts/
             build/card-check/report.md
             build/retrain/data/
+            build/retrain/diff.txt

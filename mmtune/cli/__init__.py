@@ -8,7 +8,7 @@ from typing import NoReturn
 import typer
 
 from mmtune import __version__, shipped
-from mmtune.cli import advise, boards, card_check, explain, learn, sweep, upkeep
+from mmtune.cli import advise, boards, card_check, diff, explain, learn, pin, sweep, upkeep
 from mmtune.cli.common import say
 from mmtune.errors import CardLostError, FallbackError, InputError, NoConfigError
 
@@ -34,6 +34,8 @@ for _command in (
     learn.evaluate,
     learn.export,
     learn.predict,
+    pin.pin,
+    diff.diff,
     sweep.verify,
     sweep.audit,
     advise.advise,

@@ -8,7 +8,7 @@ from mmtune.ops import Chip, Config, calls
 from mmtune.ops.calls import DEVICE, Call, Line, Name
 from mmtune.selector import uncertainty
 
-Basis = Literal["measured", "predicted", "default"]
+Basis = Literal["pinned", "measured", "predicted", "default"]
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Choose a config: enumerate, filter, estimate, rank, and prefer a measurement."""
+"""Choose a config: enumerate, filter, estimate, rank, and prefer a pin or a measurement."""
 
 import json
 import math
@@ -12,10 +12,12 @@ import numpy as np
 from mmtune.errors import AccuracyError, NoConfigError
 from mmtune.ops import Chip, Config, Op, Table
 from mmtune.ops.base import to_json
+from mmtune.ops.chip import BOARDS
 from mmtune.ops.table import Array
-from mmtune.selector import ranker, settings, tuned, variety
+from mmtune.selector import pins, ranker, settings, tuned, variety
 from mmtune.selector.artifact import Artifact, hardware_of
 from mmtune.selector.decision import Basis, Decision, Step
+from mmtune.selector.pins import Pin
 from mmtune.selector.ranker import Ranking
 from mmtune.selector.tuned import Winner
 
@@ -38,31 +40,61 @@ def decide(
     keep_default: str = "",
     error_limit: float | None = None,
     among: Table | None = None,
+    obeys_pins: bool = True,
 ) -> Decision:
     """Decide which config runs a problem.
 
-    With no `artifact`, the user's settings give one, and tune mode's winners count too. `keep_default` is a reason to
-    leave the choice to ttnn. `error_limit` tightens the problem's own budget, as far as any config can meet it.
-    `among` takes the place of the op's candidates.
+    With no `artifact`, the user's settings give one, and MMTUNE_PINS and tune mode's winners count too.
+    `keep_default` is a reason to leave the choice to ttnn. `error_limit` tightens the problem's own budget, as far as
+    any config can meet it. `among` takes the place of the op's candidates.
     """
     cached = None if artifact else tuned.winner(op, problem, chip)
+    pin = None
+    if obeys_pins and artifact is None and settings.mode() != "off":
+        pin = pins.pin_for(op, problem, chip)
     artifact = artifact or settings.artifact_for(op.name, chip.arch)
     if settings.mode() == "off":
         keep_default = "MMTUNE_MODE is off"
-    elif artifact is None and cached is None and op.is_learned:
+    elif artifact is None and cached is None and pin is None and op.is_learned:
         keep_default = f"there is no {op.name} artifact for {chip.arch}"
         settings.fallback(f"{keep_default}; sweep, train and export one, and name it in MMTUNE_ARTIFACT")
     artifact = artifact or ranker.untrained(op, chip.arch)
     winners = [cached] if cached else []
     winners += _swept_winners(op, problem, chip, artifact)
     exclude = [*exclude, *artifact.denied_for(problem, chip)]
-    question = _Question(op, problem, chip, artifact, winners, exclude, keep_default)
+    if pin and (fault := fault_of(op, problem, _emptied(chip), artifact, pin.config)):
+        settings.fallback(f"{pin.label} is not used, since its config {fault}")
+        pin = None
+    question = _Question(op, problem, chip, artifact, winners, exclude, keep_default, pin)
 
     ranking = question.search() if among is None else question.rank(among)
     decision = question.answer(ranking)
     if error_limit is None or (decision.predicted_error or 0) <= error_limit:
         return decision
     return question.more_accurate_answer(decision, error_limit)
+
+
+def judge(op: Op[Any], problem: Any, chip: Chip, artifact: Artifact, config: Config) -> Decision:
+    """Return the decision to run this very config, with its modelled time and error. No rule is checked."""
+    question = _Question(op, problem, chip, artifact, winners=[], exclude=[], keep_default="")
+    decision = question.answer(question.rank(op.table(problem, chip, [config])))
+    return replace(decision, basis="pinned", reason="it was asked for")
+
+
+def fault_of(op: Op[Any], problem: Any, chip: Chip, artifact: Artifact, config: Config) -> str:
+    """Say why a config may not run, as the rest of a sentence. It is empty if it may."""
+    if broken := op.broken_rules(problem, chip, config):
+        return f"breaks the rule {broken[0].name} ({broken[0].reason})"
+    candidate = op.table(problem, chip, [config])
+    if not spared(op, problem, chip, candidate, artifact.denied_for(problem, chip)).all():
+        return "failed in a sweep, and is on the artifact's deny list"
+    return ""
+
+
+def _emptied(chip: Chip) -> Chip:
+    """Return the chip with all of its L1 free."""
+    usual_bytes = [board.l1_bytes for board in BOARDS.values() if board.arch == chip.arch]
+    return replace(chip, l1_bytes=max([chip.l1_bytes, *usual_bytes]))
 
 
 class _Pick(NamedTuple):
@@ -84,6 +116,7 @@ class _Question:
     winners: list[Winner]
     exclude: list[Config]
     keep_default: str
+    pin: Pin | None = None
 
     def search(self) -> Ranking:
         """Rank the op's candidates. Problems whose sizes fall in the same tiles share the work."""
@@ -138,6 +171,19 @@ class _Question:
         return self.answer(self.rank(candidates.take(errors <= error_limit)), error_limit)
 
     def _pick(self, ranking: Ranking, error_limit: float) -> _Pick:
+        """Prefer a pin. One that is valid, but can't run just now, gives way to the usual pick."""
+        if self.pin is None or self.keep_default:
+            return self._unpinned_pick(ranking, error_limit)
+        candidate = self.op.table(self.problem, self.chip, [self.pin.config])
+        if self._may_run(candidate, error_limit):
+            return _Pick(self.rank(candidate), 0, "pinned", self.pin.label)
+        why = "does not fit the free L1"
+        if self._may_run(candidate, math.inf):
+            why = "has more error than the plan's other steps leave to it"
+        pick = self._unpinned_pick(ranking, error_limit)
+        return pick._replace(reason=f"{pick.reason}; its pin {why}")
+
+    def _unpinned_pick(self, ranking: Ranking, error_limit: float) -> _Pick:
         """Prefer the default if there is a reason to keep it, then a measurement, and then the ranker's choice."""
         defaults = np.flatnonzero(self.op.is_default(ranking.candidates))
         if self.keep_default and len(defaults):

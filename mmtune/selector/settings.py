@@ -33,6 +33,11 @@ def record_path() -> Path | None:
     return Path(name).absolute()
 
 
+def pin_paths() -> list[Path]:
+    """List the files that MMTUNE_PINS names."""
+    return [Path(name) for name in os.environ.get("MMTUNE_PINS", "").split(os.pathsep) if name]
+
+
 def warn_once(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn, unless this process has already given the same message."""
     if message not in _warned:
@@ -47,7 +52,7 @@ def fallback(cause: str) -> None:
     warn_once(f"falling back: {cause}", FallbackWarning)
 
 
-class _FileVersion(NamedTuple):
+class FileVersion(NamedTuple):
     """What changes when a file is replaced or written to."""
 
     inode: int
@@ -55,8 +60,16 @@ class _FileVersion(NamedTuple):
     size_bytes: int
 
 
+def file_version(path: Path) -> FileVersion | None:
+    """Return a file's version, or None if there is no such file."""
+    if not path.is_file():
+        return None
+    stat = path.stat()
+    return FileVersion(stat.st_ino, stat.st_mtime_ns, stat.st_size)
+
+
 @lru_cache(maxsize=REMEMBERED_ARTIFACTS)
-def _loaded(path: Path, version: _FileVersion | None) -> Artifact:
+def _loaded(path: Path, version: FileVersion | None) -> Artifact:
     """Load an artifact. The version serves only as part of the cache's key."""
     artifact = load(path)
     if REPLACED_MODEL in artifact.provenance:
@@ -71,10 +84,7 @@ def artifact_at(path: Path) -> Artifact:
     """Return the artifact in a file or a model folder. It is read once, and again if the file changes."""
     if path.is_dir():
         path = path / MODEL_FILE
-    if not path.is_file():
-        return _loaded(path, None)
-    stat = path.stat()
-    return _loaded(path, _FileVersion(stat.st_ino, stat.st_mtime_ns, stat.st_size))
+    return _loaded(path, file_version(path))
 
 
 def prefer(path: Path | None) -> None:
