@@ -17,6 +17,10 @@ FORMAT = 2
 MAX_FILE_BYTES = 2048 * MIB
 PENDING_SUFFIX = ".pending"
 """A folder with this suffix holds the rows of a problem that is still being swept, one to a file."""
+INCUMBENT = "the program's own config"
+INACCURATE_INCUMBENT = "the program's own config, which is over the error budget"
+INCUMBENT_DETAILS = (INCUMBENT, INACCURATE_INCUMBENT)
+"""What `detail` says in a timed row of a config that the recorded program passes."""
 FAILED = ("wrong", "hang", "crash")
 """The statuses that deny a config. One that is merely `inaccurate` may suit a caller with another budget."""
 CHIP_COLUMNS = ("board", "arch", "grid_x", "grid_y", "dram_banks", "l1_bytes")

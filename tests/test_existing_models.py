@@ -98,7 +98,9 @@ def test_advise_reads_a_profile_and_writes_its_spec(cli, tmp_path):
         [i["problem"] for i in items],
         [i["problem"] for i in items[::-1]],
     )
-    assert "to be won" in cli("advise", tmp_path / "ops.csv")[1]
+    assert items[0]["to_win_share"] == pytest.approx(items[0]["to_win_ns"] / (900000 + 3 * 9100))
+    total = f"{sum(item['to_win_share'] for item in items):.1%} of the profile's"
+    assert total in cli("advise", tmp_path / "ops.csv")[1]
 
 
 def plain_compute_config(ttnn, call):
@@ -127,7 +129,7 @@ def test_patched_calls_keep_ttnns_own_semantics(ttnn, device, dtype):
     with mmtune.patched(printed.append) as summary:
         assert [plain_compute_config(ttnn, call) for call in calls] == plain
     assert (summary.tuned.total(), summary.untouched, ttnn.matmul) == (3, 0, real)
-    assert len(printed[0].splitlines()) == 4
+    assert printed[0].count("tuned: it has no config") == 3
 
 
 @pytest.mark.device
@@ -152,6 +154,8 @@ def test_other_calls_pass_through_untouched(ttnn, device, shadow):
         with pytest.raises(RuntimeError, match="TT_FATAL"):
             ttnn.matmul(a, ttnn.reshape(b, (1, 32, 128)))
     assert (summary.tuned.total(), summary.untouched) == (0, 4)
+    reasons = " ".join(site["reason"] for site in summary.to_json()["sites"])
+    assert all(word in reasons for word in ("sub_device_id=", "optional_output_tensor=", "shapes"))
 
 
 def test_run_patches_an_unchanged_program(tmp_path):

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from mmtune.importers.tracy import Calls
 
 _SPEC_HEADER = "# The matmuls of a profile, most called first.\n"
+_SUMMARY_START = '{\n "format": 1,\n "times": "modelled",\n "calls_tuned"'
 _COLUMNS = ("", "problem", "calls", "ran as", "measured", "modelled", "pick", "pick, modelled", "to be won")
 
 
@@ -42,6 +43,8 @@ class _Advice:
     pick: Config | None = None
     pick_predicted_ns: float | None = None
     to_win_ns: float = 0
+    to_win_share: float = 0
+    """The same as a share of the whole profile's device time."""
     code: str = ""
 
 
@@ -56,7 +59,7 @@ def advise(
     from mmtune.importers import importer, sheet, tracy
 
     if spec:
-        _check_replaceable(spec)
+        _check_replaceable(spec, _SPEC_HEADER, "--spec", "advise")
     profile = sheet.read(report, tracy.LANDMARKS, "a Tracy ops_perf_results report")
     matmuls, skipped = tracy.matmuls(profile)
     reasons = importer.describe(skipped)
@@ -65,13 +68,17 @@ def advise(
     say(f"skipped {skipped.total():,} rows: {reasons}")
 
     items = [_advice_on(calls, artifact) for calls in tracy.on_slowest_device(matmuls)]
+    # Where devices run different matmuls, no one device's total holds them all.
+    device_ns = max(tracy.device_time_ns(profile), sum(item.calls * item.measured_ns for item in items))
+    for item in items:
+        item.to_win_share = item.to_win_ns / device_ns
     items.sort(key=lambda item: item.to_win_ns, reverse=True)
     if spec:
         _write_spec(spec, items)
     if as_json:
         print_json([vars(item) | {"problem": vars(item.problem)} for item in items])
     else:
-        _print_advice(items, top)
+        _print_advice(items, top, device_ns)
 
 
 def _write_spec(path: Path, items: Sequence[_Advice]) -> None:
@@ -81,9 +88,12 @@ def _write_spec(path: Path, items: Sequence[_Advice]) -> None:
     write_atomically(path, record.spec_text("matmul", counts, _SPEC_HEADER))
 
 
-def _print_advice(items: Sequence[_Advice], top: int) -> None:
+def _print_advice(items: Sequence[_Advice], top: int, device_ns: float) -> None:
     rows = [_cells(number, item) for number, item in enumerate(items, start=1)]
     print_table("Matmuls by the time to be won", _COLUMNS, rows)
+    to_win_ns = sum(item.to_win_ns for item in items)
+    share = f"{to_win_ns / device_ns:.1%} of the profile's {microseconds(device_ns)} of device time"
+    print(f"In all, {microseconds(to_win_ns)} to be won (modelled): {share}.\n")
     print("To be won: the measured time of all calls, times the pick's modelled gain over the lower of the two times")
     print(f"before it. Blank where that gain is under {MIN_GAIN:.0%}, or where no config is known for the layout.\n")
     for number, item in enumerate(items[:top], start=1):
@@ -105,16 +115,15 @@ def _cells(number: int, item: _Advice) -> list[str]:
     ]
 
 
-def _check_replaceable(spec: Path) -> None:
-    """Refuse to write a spec over anything but an earlier one from `advise`."""
-    check_output(spec)
-    if not spec.is_file():
+def _check_replaceable(path: Path, header: str, flag: str, command: str) -> None:
+    """Refuse to write over anything but an earlier output of the same command, which starts with the header."""
+    check_output(path)
+    if not path.is_file():
         return
-    header = _SPEC_HEADER.encode()
-    with spec.open("rb") as file:
+    with path.open("rb") as file:
         start = file.read(len(header))
-    if start and start != header:
-        raise InputError(f"--spec would overwrite {spec}, which `advise` did not write; name a new file")
+    if start and start != header.encode():
+        raise InputError(f"{flag} would overwrite {path}, which `{command}` did not write; name a new file")
 
 
 def _advice_on(calls: "Calls", artifact_path: Path | None) -> _Advice:
@@ -148,8 +157,12 @@ def _advice_on(calls: "Calls", artifact_path: Path | None) -> _Advice:
     return advice
 
 
-def run(command: Annotated[list[str], typer.Argument(help="A Python program and its arguments.")]) -> None:
-    """Run a ttnn model with its untuned matmul and linear calls sent through the tuner."""
+def run(
+    command: Annotated[list[str], typer.Argument(help="A Python program and its arguments.")],
+    override: Annotated[bool, typer.Option("--override", help="Also replace configs that are clearly beaten.")] = False,
+    json_file: Annotated[Path | None, typer.Option("--json", help="Also write the summary to this file.")] = None,
+) -> None:
+    """Run a ttnn model, tune its matmuls that have no config, and report on the others."""
     require_ttnn()
     if not shutil.which(command[0]):
         raise InputError(f"can't run {command[0]!r}; give a program after `--`, such as `python model.py`")
@@ -159,4 +172,9 @@ def run(command: Annotated[list[str], typer.Argument(help="A Python program and 
     if os.environ.get("PYTHONPATH"):
         folders.append(os.environ["PYTHONPATH"])
     environment = dict(os.environ, PYTHONPATH=os.pathsep.join(folders))
+    environment["MMTUNE_RUN_OVERRIDE"] = "1" if override else ""
+    environment["MMTUNE_RUN_JSON"] = ""
+    if json_file:
+        _check_replaceable(json_file, _SUMMARY_START, "--json", "run")
+        environment["MMTUNE_RUN_JSON"] = str(json_file.absolute())
     os.execvpe(command[0], command, environment)

@@ -116,11 +116,11 @@ def sweep(
             model = settings.artifact_for(loaded.op.name, chip.arch, artifact)
             local_cards = workers or cluster.local_workers(loaded.op, target, problems)
             connection = stack.enter_context(cluster.connected(ray, local_cards))
-            outcomes = cluster.sweep(connection, loaded.op.name, target, model, problems, plan, out)
+            outcomes = cluster.sweep(connection, loaded.op.name, target, model, problems, plan, out, loaded.incumbents)
         else:
             runner = runners.make(loaded.op, target, artifact, replay or (), noise)
             stack.enter_context(closing(runner))
-            outcomes = (run.sweep_into(out, runner, problem, plan) for problem in problems)
+            outcomes = (run.sweep_into(out, runner, each, plan.on(each, loaded.incumbents)) for each in problems)
         statuses, new_rows = _tally(progress(outcomes, "problems", len(problems)))
 
     counts = ", ".join(f"{count:,} {status}" for status, count in statuses.items())

@@ -105,6 +105,20 @@ def on_slowest_device(calls: list[Calls]) -> list[Calls]:
     return list(slowest.values())
 
 
+def device_time_ns(sheet: Sheet) -> float:
+    """Sum the kernel time of all ops on the device that has the most. Times from unsynchronised clocks are left out."""
+    totals: dict[str, float] = {}
+    for row in sheet.rows:
+        try:
+            time_ns = max(row.number(_DURATION) or 0, 0)
+            _check_clocks(row, time_ns)
+            device = str(row.whole("DEVICE ID") or 0)
+        except InputError:
+            continue
+        totals[device] = totals.get(device, 0) + time_ns
+    return max(totals.values(), default=0)
+
+
 def _arch_by_clock(sheet: Sheet) -> str:
     """Tell the chip from durations that are given in both cycles and ns, as older reports don't name it.
 

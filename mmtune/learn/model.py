@@ -4,6 +4,7 @@ import itertools
 import json
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import median
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,6 +17,7 @@ from mmtune.learn import dataset
 from mmtune.learn.evaluate import ROW_KINDS, Report
 from mmtune.learn.train import Recipe, fit
 from mmtune.measure.search import winner
+from mmtune.measure.statistics import is_faster
 from mmtune.ops import Config, Op
 from mmtune.ops.base import ABOUT_VALUES, to_json
 from mmtune.selector import artifact
@@ -72,21 +74,39 @@ def with_entries(op: Op[Any], model: Artifact, rows: pl.DataFrame, base_build: s
         problem_rows = part.to_dicts()
         first = problem_rows[0]
         key = entry_key(store.chip_of_row(first).key, first["problem"])
-        timed: _Timed = []
+        timed_rows = [row for row in problem_rows if row["status"] == "ok"]
         for row in problem_rows:
             if row["status"] in store.FAILED:
                 failures.append(_Failure(key, json.loads(row["config"]), first["fingerprint"]))
-            elif row["status"] == "ok":
-                timed.append((json.loads(row["config"]), row["samples_ns"]))
-        if not timed or first["fingerprint"] != build:
+        if not timed_rows or first["fingerprint"] != build:
             continue
-        passed.update((key, to_json(config)) for config, _ in timed)
-        accurate = _accurate(op, first, timed)
-        if accurate:
-            winners[key] = winner(accurate, first["space_size"]) | {"fingerprint": build}
+        passed.update((key, to_json(config)) for config, _ in _timed(timed_rows))
+        if entry := _winner(op, timed_rows):
+            winners[key] = entry | {"fingerprint": build}
 
     current_winners = {key: entry for key, entry in winners.items() if entry["fingerprint"] == build}
     return replace(model, winners=current_winners, denied=_denied(failures, passed, build), fingerprint=build)
+
+
+def _winner(op: Op[Any], rows: list[_Row]) -> dict[str, Any] | None:
+    """Choose among a problem's timed rows, and say how each config of the program's own fared against the winner."""
+    may_win = [row for row in rows if row["detail"] != store.INACCURATE_INCUMBENT]
+    accurate = _accurate(op, rows[0], _timed(may_win))
+    if not accurate:
+        return None
+    incumbents = _timed([row for row in rows if row["detail"] in store.INCUMBENT_DETAILS])
+    entry = winner(accurate, rows[0]["space_size"], [config for config, _ in incumbents])
+    if incumbents:
+        winning = next(samples for config, samples in accurate if config == entry["config"])
+        entry["incumbents"] = [
+            {"config": config, "time_ns": median(samples), "beaten": is_faster(winning, samples)}
+            for config, samples in incumbents
+        ]
+    return entry
+
+
+def _timed(rows: list[_Row]) -> _Timed:
+    return [(json.loads(row["config"]), row["samples_ns"]) for row in rows]
 
 
 def _build_served(op: Op[Any], model: Artifact, swept: pl.DataFrame, base_build: str | None) -> str:

@@ -4,7 +4,7 @@ A candidate is known here by its index in the ranking, so index 0 is the one tha
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 from typing import Any
@@ -224,10 +224,12 @@ def _undisturbed(earlier: list[float], later: list[float]) -> list[float]:
     return earlier + later
 
 
-def winner(timed: list[tuple[Config, list[float]]], space_size: int) -> dict[str, Any]:
+def winner(
+    timed: list[tuple[Config, list[float]]], space_size: int, incumbents: Sequence[Config] = ()
+) -> dict[str, Any]:
     """Choose among configs by their samples, and return the entry that artifacts and the tune cache store.
 
-    The default wins any tie that it is in.
+    A config that the program already has wins any tie that it is in, and failing that, the default does.
     """
 
     def median_ns(config_and_samples: tuple[Config, list[float]]) -> float:
@@ -238,7 +240,8 @@ def winner(timed: list[tuple[Config, list[float]]], space_size: int) -> dict[str
     _, fastest_samples = fastest_first[0]
     tied = [(config, samples) for config, samples in fastest_first if not is_faster(fastest_samples, samples)]
     tied_defaults = [(config, samples) for config, samples in tied if leaves_choice_to_library(config)]
-    config, samples = (tied_defaults or fastest_first)[0]
+    tied_incumbents = [(config, samples) for config, samples in tied if config in incumbents]
+    config, samples = (tied_incumbents or tied_defaults or fastest_first)[0]
     return {
         "config": config,
         "time_ns": median(samples),

@@ -1,7 +1,7 @@
 """Columns of numbers: candidates, and everything computed from them."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, TypeAlias
@@ -46,6 +46,11 @@ class Table(SimpleNamespace):
             if getattr(column, "ndim", 0):
                 values[name] = column[index].item()
         return values
+
+    def find(self, row: Mapping[str, int]) -> int | None:
+        """Return the index of the first row that has these values."""
+        is_same = np.logical_and.reduce([getattr(self, name) == value for name, value in row.items()])
+        return int(np.argmax(is_same)) if is_same.any() else None
 
     @staticmethod
     def of_rows(names: Sequence[str], rows: Iterable[Sequence[int]] | Array) -> "Table":

@@ -20,8 +20,14 @@ DEFAULT: Config = {"family": "default"}
 class Chooser:
     """The decisions that the plans of one product share. It lasts only while they are written."""
 
-    def __init__(self, chip: Chip, refused: Sequence[Config] = (), keep_default: str = "") -> None:
-        """`refused` are configs that ttnn would not run. `keep_default` is a reason to leave the choice to ttnn."""
+    def __init__(
+        self, chip: Chip, refused: Sequence[Config] = (), keep_default: str = "", error_limit: float | None = None
+    ) -> None:
+        """`refused` are configs that ttnn would not run. `keep_default` is a reason to leave the choice to ttnn.
+
+        `error_limit` holds for every matmul, beside any limit that a plan sets.
+        """
+        self._error_limit = error_limit
         self.chip = chip
         self._refused = refused
         self._keep_default = keep_default
@@ -31,6 +37,8 @@ class Chooser:
 
     def matmul(self, problem: Problem, error_limit: float | None = None) -> Decision:
         """Decide on a local matmul. `error_limit` is the error that a plan's other steps leave to it."""
+        if self._error_limit is not None:
+            error_limit = min(self._error_limit, error_limit or math.inf)
         if (problem, error_limit) not in self._matmuls:
             self._matmuls[problem, error_limit] = picker.decide(
                 ops.get("matmul"),

@@ -32,10 +32,10 @@ OPERAND_NAMES = ("a", "b", "bias")
 class Runnable:
     """A plan with its ttnn objects built."""
 
-    def __init__(self, request: Request, plan: Plan) -> None:
+    def __init__(self, request: Request, plan: Plan, records: bool) -> None:
         self.plan = plan
         self.has_run = False
-        self._record_to = settings.record_path() if plan.strategy and not plan.strategy.fused else None
+        self._record_to = settings.record_path() if records and plan.strategy and not plan.strategy.fused else None
         # Of two host operands the left one is the activation, which is not worth keeping.
         self._keeps_a = request.b.source is Source.DEVICE
         self._uploads = {name: weights.Uploader(upload, request.mesh.shape) for name, upload in plan.uploads.items()}
@@ -65,13 +65,15 @@ class Runnable:
 class Call:
     """What is kept for one signature. It holds no tensor."""
 
-    def __init__(self, request: Request, total_l1_bytes: int) -> None:
+    def __init__(self, request: Request, total_l1_bytes: int, records: bool = True) -> None:
         """Plan as if L1 held only the operands, so that the plan doesn't depend on when the call is first made."""
         self._reserved_bytes = SEMAPHORE_BYTES if request.mesh.fabric else 0
         room_bytes = max(request.mesh.chip.l1_bytes, total_l1_bytes - _operand_l1_bytes(request))
         chip = replace(request.mesh.chip, l1_bytes=room_bytes - self._reserved_bytes)
         self.request = replace(request, mesh=request.mesh._replace(chip=chip))
-        self.usual = Runnable(self.request, planner.best(self.request))
+        self._records = records
+        self._error_limit: float | None = None
+        self.usual = Runnable(self.request, planner.best(self.request), records)
         self.latest = self.usual
         """The plan that last ran with an amount of free L1 that was new."""
         self._for_short_l1: list[Runnable] = []
@@ -121,6 +123,16 @@ class Call:
                     return each
             return self._plan_for_short_l1(chip)
 
+    def usual_fits(self, free_bytes: int) -> bool:
+        """Tell whether the usual plan can run with this much free L1."""
+        return self._fits(self.usual, replace(self.request.mesh.chip, l1_bytes=free_bytes - self._reserved_bytes))
+
+    def limit_error(self, error_limit: float | None) -> None:
+        """Choose again if the pick's error is over this limit, as far as any config can meet it."""
+        self._error_limit = error_limit
+        if error_limit is not None and (self.usual.plan.decision.predicted_error or 0) > error_limit:
+            self._plan_again()
+
     def _fits(self, runnable: Runnable, chip: Chip) -> bool:
         decision = runnable.plan.decision
         has_rules = runnable.plan.strategy and not (self.request.a.has_other_tiles or self.request.b.has_other_tiles)
@@ -133,16 +145,17 @@ class Call:
         usual_us = self.usual.plan.decision.predicted_ns / 1e3
         why = f"only {chip.l1_bytes:,} bytes of L1 are free, too few for the usual pick of {usual_us:,.1f} us, modelled"
         decision = replace(plan.decision, reason=f"{plan.decision.reason}; {why}", limited_by_l1=True)
-        runnable = Runnable(self.request, replace(plan, decision=decision))
+        runnable = Runnable(self.request, replace(plan, decision=decision), self._records)
         self._for_short_l1.append(runnable)
         self._for_short_l1.sort(key=lambda each: each.plan.decision.predicted_ns)
         return runnable
 
     def _rewritten(self, chip: Chip) -> Plan:
-        return planner.rewritten(self.request, self.usual.plan, Chooser(chip, self._refused, self._keep_default))
+        chooser = Chooser(chip, self._refused, self._keep_default, self._error_limit)
+        return planner.rewritten(self.request, self.usual.plan, chooser)
 
     def _plan_again(self) -> None:
-        self.usual = Runnable(self.request, self._rewritten(self.request.mesh.chip))
+        self.usual = Runnable(self.request, self._rewritten(self.request.mesh.chip), self._records)
         self._for_short_l1.clear()
         self.by_free_l1.clear()
 

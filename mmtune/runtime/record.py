@@ -9,11 +9,11 @@ from collections import Counter
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mmtune.errors import InputError
 from mmtune.files import cache_folder, digest, locked, write_atomically
-from mmtune.ops.base import to_json
+from mmtune.ops.base import Config, to_json
 from mmtune.selector import settings
 
 if sys.version_info >= (3, 11):
@@ -22,8 +22,17 @@ else:
     import tomli as tomllib
 
 _HEADER = "# Problems that mmtune met, most called first.\n"
+_CONFIG = "config"
 CALLS_BETWEEN_SAVES = 1000
 """For each problem in the file, so that the cost of rewriting it is a fixed share of a call."""
+
+
+class _Met(NamedTuple):
+    """A problem as a program called it."""
+
+    problem: Any
+    config: str
+    """The program's own config as JSON, or else empty."""
 
 
 @dataclass
@@ -32,7 +41,7 @@ class _Tally:
 
     in_file: set[str]
     """The problems, as JSON, that the file is known to hold."""
-    calls: Counter[Any] = field(default_factory=Counter)
+    calls: Counter[_Met] = field(default_factory=Counter)
     """The calls that the file doesn't hold yet, for every problem that was met."""
     calls_since_save: int = 0
 
@@ -55,12 +64,27 @@ def spec_text(op: str, calls: dict[str, int], header: str = _HEADER) -> str:
     """Return a sweep spec, from problems as JSON and their counts."""
     most_called_first = sorted(calls.items(), key=lambda each: -each[1])
     blocks = "".join(_block(problem, count) for problem, count in most_called_first)
-    return f"{header}format = 1\nop = {json.dumps(op)}\n{blocks}"
+    # Only a spec that has configs needs the newer format.
+    version = 2 if any(_CONFIG in json.loads(problem) for problem in calls) else 1
+    return f"{header}format = {version}\nop = {json.dumps(op)}\n{blocks}"
 
 
 def _block(problem: str, calls: int) -> str:
     fields = json.loads(problem) | {"calls": calls}
-    return "\n[[problems]]\n" + "".join(f"{name} = {json.dumps(value)}\n" for name, value in fields.items())
+    return "\n[[problems]]\n" + "".join(f"{name} = {_toml(value)}\n" for name, value in fields.items())
+
+
+def _toml(value: object) -> str:
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{name} = {_toml(inner)}" for name, inner in value.items()) + " }"
+    return json.dumps(value)
+
+
+def _text(met: _Met) -> str:
+    """Write a problem as JSON, with the program's own config if it has one."""
+    if not met.config:
+        return to_json(met.problem)
+    return to_json(json.loads(to_json(met.problem)) | {_CONFIG: json.loads(met.config)})
 
 
 def check() -> None:
@@ -69,18 +93,19 @@ def check() -> None:
         _recorded(path)
 
 
-def count(path: Path, op: str, problem: Any) -> None:
+def count(path: Path, op: str, problem: Any, own_config: Config | None = None) -> None:
     """A new problem is written at once, so that a crash loses only counts. Ops other than matmul get a file each."""
     path = path if op == "matmul" else path.with_suffix(f".{op}.toml")
     with _lock:
         if (path, op) not in _unsaved:  # a file that can't be added to is refused before anything is counted
             _unsaved[path, op] = _Tally(in_file=set(_recorded(path)))
         tally = _unsaved[path, op]
-        is_new = problem not in tally.calls
-        tally.calls[problem] += 1
+        met = _Met(problem, to_json(own_config) if own_config else "")
+        is_new = met not in tally.calls
+        tally.calls[met] += 1
         tally.calls_since_save += 1
-        if is_new and to_json(problem) not in tally.in_file:
-            _add_problem(path, op, tally, problem)
+        if is_new and _text(met) not in tally.in_file:
+            _add_problem(path, op, tally, met)
         elif tally.calls_since_save >= CALLS_BETWEEN_SAVES * len(tally.in_file):
             _rewrite(path, op, tally)
 
@@ -101,19 +126,20 @@ def _file_lock(path: Path) -> AbstractContextManager[None]:
 def _rewrite(path: Path, op: str, tally: _Tally) -> None:
     with _file_lock(path):
         merged = _recorded(path)
-        for problem, calls in tally.calls.items():
-            merged[to_json(problem)] += calls
+        for met, calls in tally.calls.items():
+            merged[_text(met)] += calls
         write_atomically(path, spec_text(op, +merged))
     tally.in_file = set(+merged)
     tally.calls = Counter(dict.fromkeys(tally.calls, 0))
     tally.calls_since_save = 0
 
 
-def _add_problem(path: Path, op: str, tally: _Tally, problem: Any) -> None:
+def _add_problem(path: Path, op: str, tally: _Tally, met: _Met) -> None:
     """Save a problem's first call. Rewriting the file for each new problem would take quadratic time."""
-    if _append(path, _block(to_json(problem), calls=1)):
-        tally.calls[problem] -= 1
-        tally.in_file.add(to_json(problem))
+    changes_the_format = met.config and not any(f'"{_CONFIG}":' in text for text in tally.in_file)
+    if not changes_the_format and _append(path, _block(_text(met), calls=1)):
+        tally.calls[met] -= 1
+        tally.in_file.add(_text(met))
     else:
         _rewrite(path, op, tally)
 

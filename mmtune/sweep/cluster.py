@@ -2,7 +2,7 @@
 
 import os
 import queue
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
@@ -172,13 +172,14 @@ def sweep(
     problems: Sequence[object],
     effort: run.Effort,
     folder: Path,
+    incumbents: Mapping[Any, Sequence[ops.Config]],
 ) -> Iterator[run.Outcome]:
     """Sweep the problems into a folder on all of the cluster's cards, and yield their outcomes in order."""
     workers = _start_workers(ray, op, target)
-    dispatcher = _Dispatcher(ray, workers, artifact, effort, folder)
+    dispatcher = _Dispatcher(ray, workers, artifact, folder)
     threads = ThreadPoolExecutor(len(workers))
     try:
-        yield from threads.map(dispatcher.sweep, problems)
+        yield from threads.map(dispatcher.sweep, problems, [effort.on(problem, incumbents) for problem in problems])
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
     closings = [worker.close.remote() for worker in workers]
@@ -211,12 +212,9 @@ class _Dispatcher:
     Ray restarts a lost worker and runs its problem again. If it stays lost, another card takes the problem.
     """
 
-    def __init__(
-        self, ray: ModuleType, workers: Sequence[Actor], artifact: Artifact | None, effort: run.Effort, folder: Path
-    ) -> None:
+    def __init__(self, ray: ModuleType, workers: Sequence[Actor], artifact: Artifact | None, folder: Path) -> None:
         self._ray = ray
         self._artifact = ray.put(artifact)
-        self._effort = effort
         self._folder = folder
         self._worker_count = len(workers)
         self._losses: list[str] = []
@@ -224,11 +222,11 @@ class _Dispatcher:
         for worker in workers:
             self._idle.put(worker)
 
-    def sweep(self, problem: object) -> run.Outcome:
+    def sweep(self, problem: object, effort: run.Effort) -> run.Outcome:
         """Sweep a problem on the first card that gets through it."""
         while (worker := self._idle.get()) is not None:
             try:
-                outcome = self._sweep_on(worker, problem)
+                outcome = self._sweep_on(worker, problem, effort)
             except CardLostError as error:
                 self._losses.append(first_line(error))
                 if len(self._losses) == self._worker_count:
@@ -242,11 +240,11 @@ class _Dispatcher:
         self._idle.put(None)  # This wakes the next thread that waits.
         raise CardLostError(f"every card was lost (the last: {self._losses[-1]}); run the same command to resume")
 
-    def _sweep_on(self, worker: Actor, problem: object) -> run.Outcome:
+    def _sweep_on(self, worker: Actor, problem: object, effort: run.Effort) -> run.Outcome:
         concrete, problem_id = self._result(worker.identity.remote(self._artifact, problem))
         with locked(run.lock_path(self._folder, problem_id)):
             stored = run.stored_rows(self._folder, problem_id)
-            call = worker.sweep.remote(self._artifact, concrete, problem_id, self._effort, stored)
+            call = worker.sweep.remote(self._artifact, concrete, problem_id, effort, stored)
             outcome, rows = self._result(call)
             if rows:
                 run.save_rows(self._folder, problem_id, rows)

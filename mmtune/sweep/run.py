@@ -5,19 +5,22 @@ import math
 import re
 import shutil
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import median
 from typing import Any
+
+import numpy as np
 
 from mmtune import store
 from mmtune.errors import InputError
 from mmtune.files import digest, locked
 from mmtune.measure.search import TOP, Search
 from mmtune.measure.statistics import spread
-from mmtune.ops import Chip, Op
+from mmtune.ops import Chip, Config, Op, Table
 from mmtune.ops.base import to_json
+from mmtune.selector import ranker
 from mmtune.selector.ranker import Ranking
 from mmtune.sweep.host_faults import is_host_fault
 from mmtune.sweep.runners import Row, Runner
@@ -45,6 +48,12 @@ class Effort:
     level: str = "normal"
     max_configs: int | None = None
     seed: int = 0
+    incumbents: Sequence[Config] = ()
+    """The program's own configs for the problem at hand. They are timed first, whatever the effort."""
+
+    def on(self, problem: object, incumbents: Mapping[Any, Sequence[Config]]) -> "Effort":
+        """Return the effort for one of a spec's problems."""
+        return replace(self, incumbents=incumbents.get(problem, ()))
 
 
 @dataclass
@@ -182,8 +191,10 @@ def sweep(
         "ttnn_version": op.fingerprint().rpartition("+")[0],
         "fingerprint": op.fingerprint(),
     }
-    timings = _Timings(runner, ranking, shared, rows, save)
+    ranking, incumbents = _with_incumbents(runner, problem, chip, ranking, effort.incumbents)
+    timings = _Timings(runner, ranking, shared, rows, save, incumbents)
     search = Search(ranking, timings.measure, budget=effort.max_configs, op=op, on_verdict=timings.keep_verdict)
+    search.try_all(incumbents)
     search.run(effort.level, effort.seed)
     statuses = Counter(row["status"] for row in rows.values())
     outcome = Outcome(problem, statuses, new_rows=_count_verdicts(rows) - verdicts_before)
@@ -192,6 +203,23 @@ def sweep(
         fastest = min(timed, key=lambda row: row["time_ns"])
         outcome.spread = spread(fastest["raw_samples_ns"])
     return outcome
+
+
+def _with_incumbents(
+    runner: Runner, problem: object, chip: Chip, ranking: Ranking, configs: Sequence[Config]
+) -> tuple[Ranking, list[int]]:
+    """Add the program's own configs to a ranking, and return their places. One that is a known hazard is not run."""
+    op = runner.op
+    own = op.table(problem, chip, configs)
+    if not len(own) or runner.time_kind == "replay":
+        return ranking, []
+    own = own.take(op.valid(problem, chip, own, kind="hazard"))
+    rows = [own.row(index) for index in range(len(own))]
+    missing = [index for index, row in enumerate(rows) if ranking.candidates.find(row) is None]
+    if missing:
+        candidates = Table.concat([ranking.candidates, own.take(np.array(missing))])
+        ranking = ranker.rank(op, runner.artifact(chip.arch), problem, chip, candidates)
+    return ranking, [place for row in rows if (place := ranking.candidates.find(row)) is not None]
 
 
 def _blames_host(row: Row) -> bool:
@@ -219,6 +247,8 @@ class _Timings:
     """The columns that are the same in every row of the problem."""
     rows: Rows
     save: Callable[[], None]
+    incumbents: Sequence[int] = ()
+    """The places in the ranking of the program's own configs."""
     used: Counter[str] = field(default_factory=Counter)
     """How many raw samples of each config the search has asked for."""
     checked: set[str] = field(default_factory=set)
@@ -230,6 +260,8 @@ class _Timings:
         end = start + count
         self.used[config] = end
         row = self.rows.get(config) or self._new_row(config)
+        if index in self.incumbents:
+            row = self._marked_as_incumbent(row)
         missing = end - len(row["raw_samples_ns"])
         if missing > 0 and (row["status"] == "ok" or _blames_host(row)):
             row = self._timed(row, missing)
@@ -255,18 +287,40 @@ class _Timings:
         row_id = digest(self.shared["problem_id"], config)
         return self.shared | {"id": row_id, "config": config, "status": "ok", "samples_ns": [], "raw_samples_ns": []}
 
+    def _marked_as_incumbent(self, row: Row) -> Row:
+        """Note in a row that the program has this config. An earlier sweep may have met it as any other candidate."""
+        if row["status"] == "inaccurate":
+            return row | {"status": "ok", "detail": store.INACCURATE_INCUMBENT}
+        if row["status"] != "ok" or row.get("detail"):
+            return row
+        row = row | {"detail": store.INCUMBENT}
+        if row["samples_ns"]:
+            self._store(row)
+        return row
+
     def _timed(self, row: Row, count: int) -> Row:
         """Return the row with more samples, which count until the search says otherwise, or with its failure."""
         config = json.loads(row["config"])
         try:
             if row["config"] not in self.checked:
-                self.runner.check(config)
+                row = self._checked(row, config)
                 self.checked.add(row["config"])
             new_ns = self.runner.time(config, count)
         except Failure as failure:
             return row | {"status": failure.status, "detail": failure.detail, "time_ns": None, "spread": None}
-        passed = {"status": "ok", "detail": "", "raw_samples_ns": row["raw_samples_ns"] + new_ns}
+        detail = row.get("detail") if row["status"] == "ok" else ""
+        passed = {"status": "ok", "detail": detail or "", "raw_samples_ns": row["raw_samples_ns"] + new_ns}
         return row | passed | _timing_columns(row["samples_ns"] + new_ns)
+
+    def _checked(self, row: Row, config: Config) -> Row:
+        """Raise Failure unless the config may be timed. The program's own is timed even if it is over the budget."""
+        try:
+            self.runner.check(config)
+        except Failure as failure:
+            if failure.status != "inaccurate" or row.get("detail") not in store.INCUMBENT_DETAILS:
+                raise
+            return row | {"detail": store.INACCURATE_INCUMBENT}
+        return row
 
     def _store(self, row: Row) -> None:
         """Move the row to the end, where `save` looks for what has changed."""

@@ -16,7 +16,8 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 from mmtune import ops, shipped
 from mmtune.errors import InputError, first_line, unknown
 from mmtune.files import MIB, check_size
-from mmtune.ops import Op
+from mmtune.ops import Config, Op
+from mmtune.ops.chip import BOARDS
 from mmtune.text import decode
 
 if sys.version_info >= (3, 11):
@@ -24,9 +25,10 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-FORMAT = 1
+FORMAT = 2
 MAX_BYTES = 64 * MIB
 MAX_PROBLEMS = 100_000
+_ANY_CHIP = BOARDS["n150"]
 _MAX_RANGE_END = 2**40
 _SYNTAX_FIXES = {"problems": "write it as in [[problems]]", "shapes": "write it as in shapes = [[32, 64, 64]]"}
 
@@ -78,6 +80,7 @@ class _Controls(BaseModel):
     draws: int | None = Field(None, gt=0)
     model: str | list[str] = []
     calls: int = 1
+    config: Table = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,6 +90,8 @@ class Spec:
     op: Op[Any]
     problems: list[Any]
     seed: int
+    incumbents: dict[Any, list[Config]] = dataclasses.field(default_factory=dict)
+    """For the problems of a program that passes configs of its own, those configs."""
 
 
 def load(path: Path) -> Spec:
@@ -131,16 +136,21 @@ def _expand_file(file: _File) -> Spec:
         raise InputError("it has no problems", "add a [[problems]] block")
     op = ops.get(file.op)
     problems: dict[object, None] = {}  # A dict drops repeats and keeps the order.
+    incumbents: dict[object, list[Config]] = {}
     for number, block in enumerate(file.problems, start=1):
         # Each block has its own generator, so that editing one leaves the others' draws alone.
         rng = random.Random(f"{file.seed}/{number}")
         try:
             for fields in _expand_block(op, file.defaults | block, rng):
-                problems[op.problem_type(**fields)] = None
+                problem = op.problem_type(**fields)
+                problems[problem] = None
+                if config := (file.defaults | block).get("config"):
+                    op.encode(problem, _ANY_CHIP, config)  # It raises for a config that can't be read.
+                    incumbents.setdefault(problem, []).append(config)
                 _check_count(len(problems))
         except InputError as error:
             raise InputError(f"[[problems]] block {number}: {error.cause}", error.fix) from None
-    return Spec(op=op, problems=list(problems), seed=file.seed)
+    return Spec(op=op, problems=list(problems), seed=file.seed, incumbents=incumbents)
 
 
 def _check_count(count: int) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from mmtune.measure.search import FINALISTS, Search, neighbours
 from mmtune.measure.statistics import noise
-from mmtune.ops import Config, Table
+from mmtune.ops import Config
 from mmtune.ops.base import ABOUT_VALUES
 from mmtune.selector import picker
 from mmtune.selector.ranker import Ranking
@@ -70,7 +70,7 @@ def verify(runner: Runner, problem: object, pick: Config | None = None) -> Verdi
         pick = decision.config
         basis = decision.basis
 
-    pick_index = _index_of(op.table(problem, chip, [pick]).row(0), ranking.candidates)
+    pick_index = ranking.candidates.find(op.table(problem, chip, [pick]).row(0))
     if pick_index is None:
         return Verdict(problem, pick, basis, failure="the pick is not a valid candidate")
 
@@ -84,15 +84,6 @@ def verify(runner: Runner, problem: object, pick: Config | None = None) -> Verdi
     results = [contest.result(index, pick) for index in contest.neighbours]
     results.sort(key=lambda neighbour: neighbour.time_ns or math.inf)
     return Verdict(problem, pick, basis, time_ns=median(contest.pick_samples), neighbours=results)
-
-
-def _index_of(row: dict[str, int], candidates: Table) -> int | None:
-    """Find the first candidate that has these params."""
-    columns = vars(candidates)
-    is_same = np.all([columns[name] == value for name, value in row.items()], axis=0)
-    if not is_same.any():
-        return None
-    return int(np.argmax(is_same))
 
 
 class _Contest:

@@ -4,6 +4,8 @@ Importing ttnn any earlier would come before the variables that a program sets f
 """
 
 import atexit
+import json
+import os
 import sys
 from importlib import machinery, util
 from pathlib import Path
@@ -30,9 +32,20 @@ class _AfterTtnn:
 def _patch() -> None:
     from mmtune.frontends.patch import patched
 
-    context = patched()
-    context.__enter__()
+    context = patched(override=bool(os.environ.get("MMTUNE_RUN_OVERRIDE")))
+    summary = context.__enter__()
     atexit.register(context.__exit__, None, None, None)
+    if path := os.environ.get("MMTUNE_RUN_JSON"):
+        atexit.register(_save, summary, Path(path))
+
+
+def _save(summary: Any, path: Path) -> None:
+    """Write the summary, unless it is empty, as that of a process which only loads data is."""
+    from mmtune.files import write_atomically
+
+    report = summary.to_json()
+    if report["sites"]:
+        write_atomically(path, json.dumps(report, indent=1) + "\n")
 
 
 sys.meta_path.insert(0, _AfterTtnn())
