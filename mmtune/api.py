@@ -10,9 +10,10 @@ from mmtune.ops.types import AnyTensor, ComputeKernelConfig, DataType, Device, M
 from mmtune.plan import advice, tensor_plans
 from mmtune.plan import placement as placing
 from mmtune.plan.advice import Advice
+from mmtune.plan.shapes import Shape
 from mmtune.runtime import cache, mesh, operands, product, tensors, weights
 from mmtune.runtime.call import Call
-from mmtune.runtime.keywords import Keywords
+from mmtune.runtime.keywords import TTNN_ONLY, AnyActivation, Keywords, activation_name, check_unset
 from mmtune.runtime.operands import is_torch
 from mmtune.selector.decision import Decision
 
@@ -30,17 +31,23 @@ def matmul(
     placements: object = None,
     out_placement: object = None,
     bias: AnyTensor = None,
-    activation: str | None = None,
+    activation: AnyActivation = None,
     transpose_a: bool = False,
     transpose_b: bool = False,
     weight_dtype: object = None,
     max_error: float | None = None,
+    **unset: None,
 ) -> AnyTensor:
     """Do as `torch.matmul` on a Tenstorrent chip or mesh, with the fastest valid config that is known.
 
     Each operand is a ttnn or a torch tensor. The result is a ttnn tensor if either is one.
     `max_error` is the relative L2 error that is allowed. Without it, the plain ttnn call's error sets the budget.
+    ttnn's other keywords, such as `program_config`, are accepted if they are None.
     """
+    if unset:
+        check_unset(unset)
+    if activation is not None and type(activation) is not str:
+        activation = activation_name(activation)
     if max_error is not None:
         max_error = checked_max_error(max_error)
     given = (  # These are the fields of `Keywords`. A warm call can't spare the time to build one.
@@ -79,13 +86,21 @@ def matmul(
 
 
 def linear(
-    input: AnyTensor, weight: AnyTensor, bias: AnyTensor = None, *, activation: str | None = None, **keywords: Any
+    input: AnyTensor, weight: AnyTensor, bias: AnyTensor = None, *, activation: AnyActivation = None, **keywords: Any
 ) -> AnyTensor:
     """Compute `activation(input @ weight.T + bias)`. As in torch, the weight is [N, K]. Keywords are `matmul`'s."""
     shape = getattr(weight, "shape", ())
     if len(shape) > 2 and any(size != 1 for size in tuple(shape)[:-2]):
         raise ShapeError(f"linear expects a weight of [out_features, in_features], not {tuple(shape)}")
-    return matmul(input, weight, bias=bias, activation=activation, transpose_b=True, **keywords)
+    try:
+        return matmul(input, weight, bias=bias, activation=activation, transpose_b=True, **keywords)
+    except ShapeError as error:
+        if not _is_k_by_n(tuple(shape), tuple(input.shape)):
+            raise
+        raise type(error)(
+            f"{error}; mmtune.linear takes a weight of [N, K], as torch does, and this one looks like ttnn's [K, N]: "
+            "call mmtune.matmul(input, weight, bias=bias)"
+        ) from None
 
 
 def explain(input: AnyTensor, other: AnyTensor, **keywords: Any) -> Decision:
@@ -106,7 +121,7 @@ def place(weight: AnyTensor, *, like: AnyTensor, **keywords: Any) -> Tensor:
     plan = call.usual.plan
     if plan.strategy is None:
         raise InputError("an empty weight has nothing to place")
-    call.usual.on_device("bias", _detached(keywords.get("bias")), device, keep=True)
+    call.usual.on_device("bias", operands.with_a_dim(_detached(keywords.get("bias"))), device, keep=True)
     uploaded = call.usual.on_device("b", _detached(weight), device, keep=True)
     given = plan.uploads["b"].placed if "b" in plan.uploads else Variable("b")
     steps, result = tensor_plans.placed_weight(call.request, plan.strategy)
@@ -145,7 +160,15 @@ def planned(
     """Return the planned call for `matmul`'s arguments, and its device."""
     if is_torch(a) and is_torch(b):
         a, b, bias = map(operands.autocast, (a, b, bias))
+    check_unset({name: keywords.pop(name) for name in TTNN_ONLY if name in keywords})
     return product.find(a, b, bias, Keywords(max_error=checked_max_error(max_error), **keywords), device, out)
+
+
+def _is_k_by_n(weight: Shape, input: Shape) -> bool:
+    """Tell whether the weight's rows, and not its columns, are as many as the input's columns."""
+    if len(weight) < 2 or not input:
+        return False
+    return input[-1] == weight[-2] != weight[-1]
 
 
 def _detached(tensor: AnyTensor) -> AnyTensor:

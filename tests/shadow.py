@@ -13,11 +13,12 @@ import ttnn
 
 import mmtune
 from mmtune.ops.chip import stand_in
+from mmtune.ops.matmul import exact_activations
+from mmtune.runtime.keywords import activation_name
 
 
 def _activated(x, activation):
-    name = activation and activation.op_type.name.lower()
-    return getattr(torch.nn.functional, name)(x) if name else x
+    return exact_activations.applied(activation_name(activation), x) if activation else x
 
 
 def _product(a, b, bias=None, *, transpose_a=False, transpose_b=False, **keywords):

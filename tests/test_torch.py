@@ -129,7 +129,7 @@ def test_out_dtypes_and_errors(ttnn, device, shadow):
         (RuntimeError, "bias", lambda: mmtune.linear(x, b, a[:, 0])),
         (RuntimeError, "deallocated", lambda: mmtune.matmul(freed, b, device=device)),
         (RuntimeError, "deallocated", lambda: mmtune.einsum("ij->ji", freed)),
-        (TypeError, "must be a name", lambda: mmtune.matmul(x, b, activation=ttnn.UnaryOpType.RELU)),
+        (TypeError, "must be a name", lambda: mmtune.matmul(x, b, activation=torch.relu)),
         (TypeError, "core_grid= must", lambda: mmtune.matmul(x, b, core_grid="8 by 4")),
         (TypeError, "KernelConfig", lambda: mmtune.matmul(x, b, compute_kernel_config=ttnn.MathFidelity.LoFi)),
         (ValueError, "typecast", lambda: mmtune.linear(a, x, weight_dtype=ttnn.bfloat8_b)),

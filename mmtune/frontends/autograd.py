@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mmtune.errors import unknown
-from mmtune.ops.matmul.problem import ACTIVATIONS
+from mmtune.ops.matmul import exact_activations
 from mmtune.ops.types import Device, TorchTensor
+from mmtune.plan.product import bias_shape_beside, is_row
 from mmtune.runtime import product, weights
-from mmtune.runtime.keywords import Keywords
+from mmtune.runtime.keywords import Keywords, activation_name
 
 
 class _Settings(NamedTuple):
@@ -82,6 +82,7 @@ def differentiable(
     """Do as `mmtune.matmul` for two torch operands, and record the gradient."""
     if a.dim() == 0 or b.dim() == 0:
         return product.run(a, b, bias, keywords, device)  # It raises torch's error.
+    activation = activation_name(keywords.activation)
     of_matrices = keywords._replace(
         activation=None,
         transpose_a=keywords.transpose_a and a.dim() > 1,
@@ -89,6 +90,11 @@ def differentiable(
         placements=None,
         out_placement=None,
     )
+    columns = torch.atleast_2d(b).shape[-2 if of_matrices.transpose_b else -1]
+    late_bias = None
+    if bias is not None and not is_row(tuple(bias.shape), columns):
+        late_bias = bias
+        bias = None
     # Grad mode is off inside the function, so the cache can't see for itself that a weight is being trained.
     trained = [tensor for tensor in (b, bias) if getattr(tensor, "requires_grad", False)]
     if not torch._C._are_functorch_transforms_active():  # Their tensors have no storage.
@@ -99,15 +105,23 @@ def differentiable(
         out = out.squeeze(-2)
     if b.dim() == 1:
         out = out.squeeze(-1)
-    return _activated(out, str(keywords.activation or "").lower())
+    if late_bias is not None:
+        out = _with_bias(out, late_bias)
+    return _activated(out, activation)
+
+
+def _with_bias(out: TorchTensor, bias: TorchTensor) -> TorchTensor:
+    """Add a bias that no kernel would fuse. torch then sums its gradient over the dims that it is broadcast along."""
+    if not isinstance(bias, torch.Tensor):
+        raise TypeError("with gradients, a bias that is not one row must be a torch tensor")
+    shape = bias_shape_beside(tuple(out.shape), tuple(bias.shape), keeps_rank=False)
+    return (out + bias.reshape(shape)).to(out.dtype)
 
 
 def _activated(out: TorchTensor, name: str) -> TorchTensor:
     """The activation's own gradient needs its input, so it is left to torch."""
     if not name:
         return out
-    if name not in ACTIVATIONS:
-        raise unknown("activation", name, ACTIVATIONS)
     if name == "gelu_approx":
         return torch.nn.functional.gelu(out, approximate="tanh")
-    return getattr(torch.nn.functional, name)(out)
+    return exact_activations.applied(name, out)

@@ -169,7 +169,7 @@ def for_plan(request: Request, plan: Plan) -> list[Advice]:
     route = plan.strategy.route
     product = product_of(request)
     is_reshaped = route.swapped or (route.a.shape, route.b.shape) != (product.a.shape, product.b.shape)
-    if is_reshaped or product.result_shape != product.shape:
+    if is_reshaped or product.unbiased_shape != product.shape:
         fixed = ["a", "b", "out"]
     else:
         fixed = [each.name for each in (product.a, product.b) if each.is_whole_on_host]

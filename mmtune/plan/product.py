@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from mmtune.errors import InputError, LabelError, ShapeError
 from mmtune.ops.dtypes import DType
-from mmtune.plan.placement import AxisPlacement, Placement, Shard, is_sharded
+from mmtune.plan.placement import REPLICATE, AxisPlacement, Placement, Shard, is_sharded
 from mmtune.plan.request import Operand, Request
-from mmtune.plan.shapes import Shape, product_shape
+from mmtune.plan.shapes import Shape, at_least_2d, broadcast, product_shape
 
 HOW_TO_OVERRIDE = (
     "ttnn's ops often leave a false topology, so say how the operands really lie, as in placements=(-1, 'replicate')"
@@ -50,10 +50,19 @@ class Product:
     kept_dims: tuple[int, ...]
     """The dims of that shape which the result has."""
     out_dtype: DType
+    result_shape: Shape
+    """The shape that the caller gets. A bias may broadcast it past `unbiased_shape`."""
+    bias_is_a_row: bool
+    """The bias has one value for each column of the matrix product. Any other lines up with the result's dims."""
 
     @property
-    def result_shape(self) -> Shape:
+    def unbiased_shape(self) -> Shape:
         return tuple(self.shape[dim] for dim in self.kept_dims)
+
+    @property
+    def has_broadcast_bias(self) -> bool:
+        """Tell whether there is a bias that is not one row, which no kernel fuses."""
+        return self.bias is not None and not self.bias_is_a_row
 
     @property
     def matrices(self) -> list[Matrix]:
@@ -76,6 +85,9 @@ class Product:
         """Return the caller's `out_placement` in the dims of the matrix product."""
         if self.request.out_placement is None:
             return None
+        for each in self.request.out_placement:
+            if isinstance(each, Shard) and not _has_dim(self.unbiased_shape, each.dim, self.result_shape[each.dim]):
+                raise InputError("out_placement shards a dim that only the bias has; shard another dim")
         return tuple(
             Shard(self.kept_dims[each.dim]) if isinstance(each, Shard) else each for each in self.request.out_placement
         )
@@ -84,10 +96,23 @@ class Product:
         """Turn a placement of the matrix product into one of the result."""
         return tuple(self._in_result(each) for each in placement)
 
+    def bias_placement(self, result: Placement) -> Placement:
+        """Place a broadcast bias beside a result: it is split with it along each dim that it has."""
+        assert self.bias
+        shape = self.bias.shape
+        return tuple(
+            each if isinstance(each, Shard) and _has_dim(shape, each.dim, self.result_shape[each.dim]) else REPLICATE
+            for each in result
+        )
+
     def _in_result(self, placement: AxisPlacement) -> AxisPlacement:
         if not isinstance(placement, Shard):
             return placement
         return Shard(self.kept_dims.index(placement.dim) - len(self.kept_dims))
+
+
+def _has_dim(shape: Shape, dim: int, size: int) -> bool:
+    return -dim <= len(shape) and shape[dim] == size
 
 
 def product_of(request: Request) -> Product:
@@ -101,14 +126,16 @@ def product_of(request: Request) -> Product:
     b = _matrix("b", request.b, _weight_dtype(request), transposed=request.transpose_b or b_rank == 1)
     try:
         shape = product_shape(a.shape, b.shape, a.transposed, b.transposed)
-        bias = _bias_row(request.bias, columns=shape[-1])
+        dropped = [dim for dim, rank in ((-2, a_rank), (-1, b_rank)) if rank == 1]
+        kept_dims = tuple(dim for dim in range(-len(shape), 0) if dim not in dropped)
+        bias, result_shape = _bias_and_result_shape(request, tuple(shape[dim] for dim in kept_dims), shape[-1])
     except ShapeError as error:
         if any(each and is_sharded(each.placement) for each in (request.a, request.b, request.bias)):
             raise LabelError(f"by their topologies, {error}; {HOW_TO_OVERRIDE}") from None
         raise
-    dropped = [dim for dim, rank in ((-2, a_rank), (-1, b_rank)) if rank == 1]
-    kept_dims = tuple(dim for dim in range(-len(shape), 0) if dim not in dropped)
-    return Product(request, a, b, bias, shape, kept_dims, request.out_dtype or request.a.dtype)
+    bias_is_a_row = request.bias is not None and is_row(request.bias.shape, shape[-1])
+    out_dtype = request.out_dtype or request.a.dtype
+    return Product(request, a, b, bias, shape, kept_dims, out_dtype, result_shape, bias_is_a_row)
 
 
 def _weight_dtype(request: Request) -> DType:
@@ -128,9 +155,28 @@ def _matrix(name: str, operand: Operand, dtype: DType, transposed: bool) -> Matr
     return Matrix(name, operand, operand.shape, dtype, transposed)
 
 
-def _bias_row(bias: Operand | None, columns: int) -> Matrix | None:
+def is_row(bias: Shape, columns: int) -> bool:
+    """Tell whether a bias has one value for each column, and no more."""
+    return math.prod(bias) == columns and bias[-1:] == (columns,)
+
+
+def bias_shape_beside(result: Shape, bias: Shape, keeps_rank: bool) -> Shape:
+    """Return the shape with which a bias is added. Without `keeps_rank`, its leading ones add no dim to the result."""
+    shape = bias
+    while not keeps_rank and len(shape) > len(result) and shape[0] == 1:
+        shape = shape[1:]
+    if broadcast(result, shape) is None:
+        raise ShapeError(f"the bias has shape {bias}, which does not broadcast with the result's {result}")
+    return shape
+
+
+def _bias_and_result_shape(request: Request, unbiased: Shape, columns: int) -> tuple[Matrix | None, Shape]:
+    bias = request.bias
     if bias is None:
-        return None
-    if math.prod(bias.shape) != columns or bias.shape[-1:] != (columns,):
-        raise ShapeError(f"the bias has shape {bias.shape}, and the result has {columns} columns")
-    return Matrix("bias", bias, (1, columns), bias.dtype)
+        return None, unbiased
+    shape = bias_shape_beside(unbiased, bias.shape, keeps_rank=request.keeps_shapes)
+    result_shape = broadcast(unbiased, shape)
+    assert result_shape is not None
+    if is_row(bias.shape, columns):
+        return Matrix("bias", bias, (1, columns), bias.dtype), result_shape
+    return Matrix("bias", bias, at_least_2d(shape), bias.dtype), result_shape

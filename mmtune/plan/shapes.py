@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import zip_longest
 from typing import NamedTuple
 
 from mmtune.errors import ShapeError
@@ -21,6 +22,18 @@ def batches(a: Shape, b: Shape) -> tuple[Shape, Shape]:
     """Return the batch dims of both, padded with ones to the same rank."""
     rank = max(len(a), len(b))
     return (1,) * (rank - len(a)) + a[:-2], (1,) * (rank - len(b)) + b[:-2]
+
+
+def at_least_2d(shape: Shape) -> Shape:
+    return (1,) * (2 - len(shape)) + shape
+
+
+def broadcast(a: Shape, b: Shape) -> Shape | None:
+    """Return the shape of an element-wise sum, or None if there is none."""
+    pairs = list(zip_longest(reversed(a), reversed(b), fillvalue=1))
+    if any(x != y and 1 not in (x, y) for x, y in pairs):
+        return None
+    return tuple(y if x == 1 else x for x, y in reversed(pairs))
 
 
 def product_shape(a: Shape, b: Shape, transpose_a: bool, transpose_b: bool) -> Shape:

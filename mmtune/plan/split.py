@@ -40,7 +40,7 @@ class Split:
     """The shares of "a", "b" and any "bias"."""
     out_collectives: list[Collective]
     finishes_late: bool
-    """The bias and the activation are steps of their own: after a sum over chips, or with a B too batched to fuse."""
+    """The bias and the activation are steps of their own: after a sum over chips, or if the bias can't be fused."""
     local_out_dtype: DType
     """A result is rounded to a block float only once, when it is complete and has its final form."""
 
@@ -74,12 +74,15 @@ def _split(product: Product, roles: Placement, out: Placement) -> Split | None:
     shares = {"a": share_of(product.a, a_placement, mesh), "b": share_of(product.b, b_placement, mesh)}
     out_collectives = collectives.between(product.shape, roles, out, mesh)
 
-    bias_cannot_be_fused = product.bias is not None and math.prod(shares["b"].shape[:-2]) > 1
+    has_batched_b = math.prod(shares["b"].shape[:-2]) > 1
+    bias_cannot_be_fused = product.has_broadcast_bias or (product.bias is not None and has_batched_b)
     regroups_rows = product.column_becomes_rows or not collectives.are_between_tiles(out_collectives, mesh)
     would_round_twice = product.out_dtype.is_block_float and regroups_rows
     finishes_late = PARTIAL in roles or bias_cannot_be_fused or would_round_twice
-    if product.bias:
+    if product.bias and product.bias_is_a_row:
         shares["bias"] = share_of(product.bias, placing.of_columns(out if finishes_late else roles), mesh)
+    elif product.bias:
+        shares["bias"] = share_of(product.bias, product.bias_placement(product.result_placement(out)), mesh)
     local_out_dtype = wide(product.out_dtype) if finishes_late else product.out_dtype
     return Split(roles, out, shares, out_collectives, finishes_late, local_out_dtype)
 

@@ -12,7 +12,7 @@ from mmtune.ops.matmul import launch
 from mmtune.ops.matmul.launch import IN_DRAM
 from mmtune.ops.tensors import Memory, tiles
 from mmtune.plan.placement import ONE_CHIP, Mesh, Placement, Shard
-from mmtune.plan.shapes import Shape
+from mmtune.plan.shapes import Shape, broadcast
 from mmtune.selector.decision import Step
 
 SMALL_OP_NS = 3000
@@ -92,6 +92,21 @@ class Steps:
         # ttnn.reshape would pad other tiles to 32x32.
         function = "experimental.view" if tensor.has_other_tiles and keeps_the_matrix else "reshape"
         return replace(self.apply(self.in_dram(tensor), call(function, shape)), shape=shape)
+
+    def with_leading_ones(self, tensor: Local, shape: Shape) -> Local:
+        """Give a tensor more dims of size 1 in front. That is a view, so it stays in its memory."""
+        if tensor.shape == shape:
+            return tensor
+        return replace(self.apply(tensor, call("experimental.view", shape)), shape=shape)
+
+    def added(self, tensor: Local, other: Local, step_name: str) -> Local:
+        """Add another tensor to this one, with broadcasting, as a step of its own."""
+        shape = broadcast(tensor.shape, other.shape)
+        assert shape is not None
+        total = replace(self.apply(tensor, call("add", self.in_dram(other).variable)), shape=shape)
+        moved_bytes = tensor.size_bytes + other.size_bytes + total.size_bytes
+        self.end_step(step_name, copy_ns(self.mesh.chip, moved_bytes / 2))  # A copy moves each byte twice.
+        return total
 
     def transposed(self, tensor: Local) -> Local:
         *batch, height, width = tensor.shape

@@ -16,7 +16,7 @@ from mmtune.plan.chooser import Chooser
 from mmtune.plan.placement import ONE_CHIP, Placement
 from mmtune.plan.product import Matrix, Product
 from mmtune.plan.request import Source
-from mmtune.plan.shapes import Route, Side, batches, matrix, product_shape
+from mmtune.plan.shapes import Route, Side, at_least_2d, batches, matrix, product_shape
 from mmtune.plan.split import Split
 from mmtune.plan.steps import Local, Steps
 from mmtune.plan.transfers import Upload
@@ -69,7 +69,7 @@ class Writer:
         shares = self.split.shares
         self.is_reshaped = route.swapped or (route.a.shape, route.b.shape) != (shares["a"].shape, shares["b"].shape)
         is_followed = self.split.out_collectives or self.split.finishes_late or strategy.fused
-        self.writes_the_result = not (self.is_reshaped or is_followed or product.result_shape != product.shape)
+        self.writes_the_result = not (self.is_reshaped or is_followed or product.unbiased_shape != product.shape)
         """The matmul writes the result where the caller wants it."""
         is_one_matmul = self.mesh.shape == ONE_CHIP and not self.split.finishes_late and not route.swapped
         self.budget = None if is_one_matmul or product.has_other_tiles else chooser.budget(product)
@@ -85,9 +85,9 @@ class Writer:
         else:
             out, decision = self._multiplied(operands["a"], operands["b"], None if self.split.finishes_late else bias)
             out = self._summed(out, decision)
-        if self.split.finishes_late:
-            out = finished(self.steps, product, out, bias)
         placement = product.result_placement(self.split.out)
+        if self.split.finishes_late:
+            out = finished(self.steps, product, out, bias, placement)
         deliver(self.steps, product, out, placement, is_in_place=self.writes_the_result)
 
         decision = whole_decision(decision, product, self.steps, self.uploads)
@@ -108,7 +108,10 @@ class Writer:
         tensor, upload = transfers.on_device(self.steps, operand, share.placement, share.dtype, memory)
         if upload:
             self.uploads[operand.name] = upload
-        if self._becomes_a_row(operand, tensor):
+        if operand.name == "bias" and self.product.has_broadcast_bias:
+            rank = len(operand.shape)
+            tensor = self.steps.reshaped(tensor, at_least_2d(tensor.shape)[-rank:])
+        elif self._becomes_a_row(operand, tensor):
             tensor = self.steps.reshaped(tensor, (1, tensor.shape[-1]))
         if tensor.dtype != share.dtype:
             tensor = self.steps.typecast(tensor, share.dtype)
@@ -121,8 +124,10 @@ class Writer:
         rank = len(tensor.shape)
         if operand.name != "bias":
             return rank == 1
+        if self.request.keeps_shapes:  # ttnn.linear would give the result the bias's rank, and minimal_matmul not.
+            return rank > len(self.product.shape) or (rank != 2 and not self.writes_the_result)
         goes_straight_into_the_matmul = self.mesh.shape == ONE_CHIP and self.writes_the_result
-        return not self.request.keeps_shapes and (rank > 2 or (rank == 1 and not goes_straight_into_the_matmul))
+        return rank > 2 or (rank == 1 and not goes_straight_into_the_matmul)
 
     def _multiplied(self, a: Local, b: Local, bias: Local | None) -> tuple[Local, Decision]:
         """Run the local matmul, on operands that are first given batch dims that ttnn takes."""
@@ -222,17 +227,19 @@ class Writer:
         return {name: placing.named(each, letters[name], self.mesh.shape) for name, each in placements.items()}
 
 
-def finished(steps: Steps, product: Product, out: Local, bias: Local | None) -> Local:
+def finished(steps: Steps, product: Product, out: Local, bias: Local | None, placement: Placement) -> Local:
     """Add the steps that the matmul could not fuse: the bias, the activation and the rounding to a block float."""
+    mesh = steps.mesh.shape
+    if product.has_broadcast_bias:  # It lines up with the result, which lacks the dims of any vector.
+        out = steps.reshaped(out, at_least_2d(placing.even_share(product.unbiased_shape, placement, mesh)))
     if bias:
-        out = steps.apply(out, call("add", steps.in_dram(bias).variable))
-        steps.end_copy("add the bias", out)
+        out = steps.added(out, bias, "add the bias")
     if activation := product.request.activation:
         out = steps.apply(out, call("unary_chain", [launch.activation(activation)]))
         steps.end_copy(activation, out)
     if out.dtype != product.out_dtype:
         before = out
-        final_shape = tuple(out.shape[dim] for dim in product.kept_dims)
+        final_shape = placing.even_share(product.result_shape, placement, mesh)
         out = steps.typecast(steps.reshaped(out, final_shape), product.out_dtype)
         steps.end_copy("typecast", before)
     return out
@@ -241,8 +248,11 @@ def finished(steps: Steps, product: Product, out: Local, bias: Local | None) -> 
 def deliver(steps: Steps, product: Product, out: Local, placement: Placement, is_in_place: bool) -> None:
     """Give the result the shape, the memory and the topology that the caller gets, or bring it to the host."""
     request = product.request
-    out = steps.reshaped(out, placing.even_share(product.result_shape, placement, request.mesh.shape))
-    if not is_in_place:
+    shape = placing.even_share(product.result_shape, placement, request.mesh.shape)
+    if is_in_place:
+        out = steps.with_leading_ones(out, shape)
+    else:
+        out = steps.reshaped(out, shape)
         out = steps.in_memory(out, request.out_memory, request.memory_config)
     if request.torch_dtype:
         transfers.download(steps, product.result_shape, placement, request.torch_dtype)

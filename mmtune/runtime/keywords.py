@@ -1,15 +1,31 @@
 """A call's keywords: as part of its signature, and read into the planner's terms."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
+from functools import lru_cache
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import ttnn
 
 from mmtune.errors import InputError
 from mmtune.ops.calls import Call, Expression, Given, Name, call
+from mmtune.ops.matmul import activations
 from mmtune.ops.types import ComputeKernelConfig, DataType, MemoryConfig
 from mmtune.plan.request import Compute
+
+AnyActivation: TypeAlias = Any
+"""A name, a `ttnn.UnaryOpType`, a `ttnn.UnaryWithParam`, an op type with its parameter as a pair, or None."""
+
+TTNN_ONLY = {
+    "program_config": "mmtune chooses the config; leave it out, or call ttnn with it",
+    "optional_output_tensor": "pass the tensor as out=",
+    "output_tile": "leave it out, or call ttnn with it",
+    "global_cb": "leave it out, or call ttnn with it",
+    "sub_device_id": "confine the matmul with core_grid=, or call ttnn with it",
+    "prefetcher_pipes": "leave it out, or call ttnn with it",
+    "in0_column_offset": "slice the input first, or call ttnn with it",
+}
+"""The keywords of `ttnn.linear` that are accepted only when they are unset, each with what to do instead."""
 
 _read_compute_config = attrgetter(
     "math_fidelity", "math_approx_mode", "fp32_dest_acc_en", "packer_l1_acc", "dst_full_sync_en", "throttle_level"
@@ -21,7 +37,7 @@ class Keywords(NamedTuple):
 
     transpose_a: bool = False
     transpose_b: bool = False
-    activation: str | None = None
+    activation: AnyActivation = None
     dtype: DataType = None
     memory_config: MemoryConfig = None
     compute_kernel_config: ComputeKernelConfig = None
@@ -39,6 +55,8 @@ class Keywords(NamedTuple):
 
     def key(self) -> Hashable:
         """Return a value that is equal for equal keywords. Some can't be hashed, and some can change later."""
+        if self.activation is not None and not isinstance(self.activation, str):
+            return self._replace(activation=activation_name(self.activation)).key()
         if self.compute_kernel_config is self.core_grid is self.placements is self.out_placement is None:
             return self
         return self._replace(
@@ -52,11 +70,39 @@ class Keywords(NamedTuple):
         expected = (
             ("dtype", self.dtype, ttnn.DataType, "ttnn.DataType"),
             ("memory_config", self.memory_config, ttnn.MemoryConfig, "ttnn.MemoryConfig"),
-            ("activation", self.activation, str, "name"),
         )
         for name, value, kind, kind_name in expected:
             if value is not None and not isinstance(value, kind):
                 raise TypeError(f"{name}= must be a {kind_name}, not {value!r}")
+
+
+def activation_name(value: AnyActivation) -> str:
+    """Return the one spelling of an activation in any of ttnn's forms, or an empty string for none."""
+    if value is None:
+        return ""
+    if isinstance(value, str):
+        return activations.spelling(value)
+    if isinstance(value, ttnn.UnaryWithParam):
+        return _op_spelling(value.op_type, *value.params)
+    op_type, *parameters = value if isinstance(value, tuple | list) and value else [value]
+    if not isinstance(op_type, ttnn.UnaryOpType) or not all(isinstance(each, int | float) for each in parameters):
+        raise TypeError(f"activation= must be a name, a ttnn.UnaryOpType or a ttnn.UnaryWithParam, not {value!r}")
+    return _op_spelling(op_type, *parameters)
+
+
+@lru_cache(maxsize=256)  # A warm call asks too.
+def _op_spelling(op_type: "ttnn.UnaryOpType", *parameters: float) -> str:
+    return str(activations.of_op(op_type.name.lower(), *parameters))
+
+
+def check_unset(keywords: Mapping[str, object]) -> None:
+    """Raise unless each of these keywords is one that only ttnn obeys, and is unset."""
+    for name, value in keywords.items():
+        if name not in TTNN_ONLY:
+            raise TypeError(f"matmul() got an unexpected keyword argument {name!r}")
+        is_empty = isinstance(value, list | tuple) and not value
+        if value is not None and not is_empty:
+            raise InputError(f"mmtune takes {name}= only as None", TTNN_ONLY[name])
 
 
 def _compute_fields(config: ComputeKernelConfig) -> tuple[Any, ...]:

@@ -17,7 +17,7 @@ from mmtune.plan.placement import ONE_CHIP, REPLICATED, Mesh, Placement
 from mmtune.plan.product import HOW_TO_OVERRIDE
 from mmtune.plan.request import Operand, Request, Source
 from mmtune.plan.shapes import Shape
-from mmtune.runtime.keywords import Keywords, compute_of, exact_memory_config, grid_size
+from mmtune.runtime.keywords import Keywords, activation_name, compute_of, exact_memory_config, grid_size
 
 TORCH_DTYPES = {
     "bfloat16": DType.BFLOAT16,
@@ -40,6 +40,11 @@ def autocast(tensor: AnyTensor) -> AnyTensor:
     if tensor.is_cpu and tensor.is_floating_point() and tensor.dtype != torch.float64:
         return tensor.to(torch.get_autocast_dtype("cpu"))
     return tensor
+
+
+def with_a_dim(bias: AnyTensor) -> AnyTensor:
+    """View a torch scalar as a vector of one, which broadcasts alike and can be cached as a weight is."""
+    return bias.unsqueeze(0) if is_torch(bias) and bias.dim() == 0 else bias
 
 
 def device_of(tensors: Sequence[AnyTensor], given: Device) -> Device:
@@ -81,7 +86,7 @@ def request_of(mesh: Mesh, a: AnyTensor, b: AnyTensor, bias: AnyTensor, keywords
         bias=None if bias is None else describe(bias, mesh.shape, bias_lies),
         transpose_a=bool(keywords.transpose_a),
         transpose_b=bool(keywords.transpose_b),
-        activation=(keywords.activation or "").strip().lower().replace("none", ""),
+        activation=activation_name(keywords.activation),
         out_dtype=None if keywords.dtype is None else dtype_named(keywords.dtype.name),
         weight_dtype=None if weight_dtype is None else dtype_named(getattr(weight_dtype, "name", str(weight_dtype))),
         out_memory=IN_DRAM if memory_config is None else Memory.from_ttnn(memory_config),

@@ -32,6 +32,7 @@ def run(
 ) -> AnyTensor:
     """Do as `mmtune.matmul`, without autograd. Without `keep`, no host operand is cached."""
     call, device = find(a, b, bias, keywords, device, out)
+    bias = operands.with_a_dim(bias)
     if out is None:
         return call.run(a, b, bias, device, keep)
     if call.request.torch_dtype:

@@ -6,6 +6,7 @@ import numpy as np
 
 from mmtune.ops.chip import Chip, ttnn_is_at_least
 from mmtune.ops.dtypes import DType
+from mmtune.ops.matmul import activations
 from mmtune.ops.matmul.candidate import DRAM_SHARDED, IN0, IN1, MINIMAL, MULTICORE, REUSE, TWO_D, fp32_acc
 from mmtune.ops.matmul.columns import Column, anywhere, choose
 from mmtune.ops.matmul.problem import Problem
@@ -191,7 +192,13 @@ def _other_ops_bytes(problem: Problem, c: Table, result_bytes: int) -> Column:
     op_follows = c.move_out > 0
     if problem.activation or (problem.bias and not _default_fuses_bias(problem)):
         op_follows = op_follows | (c.is_default > 0)
-    return choose(op_follows, result_bytes + SMALL_OP_BYTES, choose(op_precedes, SMALL_OP_BYTES, 0))
+    needed = choose(op_follows, result_bytes + SMALL_OP_BYTES, choose(op_precedes, SMALL_OP_BYTES, 0))
+    if not activations.follows(problem.activation):
+        return needed
+    # An activation that is not fused comes before any move, so its output is like the matmul's.
+    is_unfused = (c.family != MINIMAL) | activations.follows(problem.activation, by_minimal=True)
+    activation_bytes = _written_bytes(problem, c, result_bytes) + SMALL_OP_BYTES
+    return np.maximum(needed, choose(is_unfused, activation_bytes, 0))
 
 
 def _default_fuses_bias(problem: Problem) -> bool:

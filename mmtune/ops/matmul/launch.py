@@ -8,6 +8,7 @@ from mmtune.ops.base import Config
 from mmtune.ops.calls import OUT, BatchRepeats, Call, Expression, Line, Name, Variable, call
 from mmtune.ops.chip import Chip, ttnn_is_at_least
 from mmtune.ops.dtypes import DType
+from mmtune.ops.matmul import activations
 from mmtune.ops.matmul.config import COMPUTE, GRID, MOVES, as_computed
 from mmtune.ops.matmul.problem import THROTTLE_LEVELS, Problem
 from mmtune.ops.program import Program, program
@@ -23,8 +24,6 @@ _CONFIG_CLASSES = {
     "minimal": "MinimalMatmulConfig",
 }
 _NOT_PROGRAM_CONFIG_FIELDS = ("family", "in0_shard_cores", COMPUTE, *MOVES)
-_ACTIVATION_ARGUMENTS = {"gelu": ("GELU", 0.0), "gelu_approx": ("GELU", 1.0), "sigmoid": ("SIGMOID", 4.0, 0.0)}
-"""The op type and parameters that ttnn itself uses for these names. The other activations have no parameters."""
 
 
 class Operands(NamedTuple):
@@ -50,6 +49,8 @@ def lines(p: Problem, chip: Chip, config: Config, operands: Operands) -> list[Li
         given[bias_keyword] = _applied(found, operands.bias, Variable("bias_moved"), reshards)
     given |= keywords(p, chip, config, operands.memory_config)
     found.append(Line(OUT, Call(_function(p, config), (a, b), given)))
+    if _activation_follows(p, config):
+        _applied(found, OUT, OUT, [call("unary_chain", [activation(p.activation)])])
     _applied(found, OUT, OUT, _after(p, chip, config, operands.memory_config))
     return found
 
@@ -125,6 +126,12 @@ def _after(p: Problem, chip: Chip, config: Config, memory_config: Expression | N
     return ops
 
 
+def _activation_follows(p: Problem, config: Config) -> bool:
+    """Tell whether the activation is a call of its own. The default takes any, and makes that call itself."""
+    family = config["family"]
+    return family != "default" and activations.follows(p.activation, by_minimal=family == "minimal")
+
+
 def _function(p: Problem, config: Config) -> str:
     if config["family"] == "minimal":
         return "experimental.minimal_matmul"
@@ -133,7 +140,7 @@ def _function(p: Problem, config: Config) -> str:
 
 def keywords(p: Problem, chip: Chip, config: Config, memory_config: Expression | None = None) -> dict[str, Expression]:
     """Describe the keywords of the ttnn call that runs the config."""
-    fused = activation(p.activation) if p.activation else None
+    fused = activation(p.activation) if p.activation and not _activation_follows(p, config) else None
     optional: dict[str, Expression]
     if config["family"] == "minimal":
         optional = {"config": _program_config(config, None), "fused_activation": fused}
@@ -191,8 +198,8 @@ def compute_config(p: Problem) -> Call:
 
 def activation(name: str) -> Call:
     """Describe an activation as the `UnaryWithParam` that ttnn takes."""
-    op_type, *parameters = _ACTIVATION_ARGUMENTS.get(name, (name.upper(),))
-    return call("UnaryWithParam", Name(f"UnaryOpType.{op_type}"), *parameters)
+    op, parameters = activations.named(name)
+    return call("UnaryWithParam", Name(f"UnaryOpType.{op.upper()}"), *parameters)
 
 
 def dtype_name(dtype: DType) -> Name:

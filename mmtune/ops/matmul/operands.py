@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from mmtune.errors import InputError
 from mmtune.ops.base import Config, Op
 from mmtune.ops.chip import Chip
 from mmtune.ops.matmul.candidate import TWO_D
@@ -82,7 +83,7 @@ def baseline(op: Op[Problem], p: Problem, chip: Chip) -> tuple[Problem, Config] 
 
 def reference(p: Problem, /, *tensors: TorchTensor) -> TorchTensor:
     """Compute the exact result from A, B and any bias."""
-    import torch
+    from mmtune.ops.matmul import exact_activations
 
     a, b, *bias = tensors
     if p.transpose_a:
@@ -93,6 +94,10 @@ def reference(p: Problem, /, *tensors: TorchTensor) -> TorchTensor:
     if bias:
         out = out + bias[0]
     if p.activation:
-        exact_activation = getattr(torch.nn.functional, p.activation.removesuffix("_approx"))
-        out = exact_activation(out)
+        out = exact_activations.applied(p.activation, out)
+        if not out.isfinite().all():
+            raise InputError(
+                f"the activation {p.activation} is not finite on the signed values that results are checked with",
+                "tune the problem without it",
+            )
     return out

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from mmtune.errors import InputError, unknown
 from mmtune.ops.chip import WORMHOLE, Chip
 from mmtune.ops.dtypes import DType
+from mmtune.ops.matmul import activations
 from mmtune.ops.tensors import DRAM, TILE_BYTES, Memory, check_sizes, dtype_named, memory_named, tiles
 
 FIDELITIES = ("LoFi", "HiFi2", "HiFi3", "HiFi4")
@@ -57,6 +58,7 @@ class Problem:
     bias: str | bool = ""
     """The bias's dtype, or empty for none."""
     activation: str = ""
+    """A name of ttnn's, or a unary op with its parameters, such as `leaky_relu(0.1)`."""
     fidelity: str = ""
     fp32_dest_acc: bool | None = None
     packer_l1_acc: bool | None = None
@@ -90,7 +92,7 @@ class Problem:
             b_mem=str(memory_named(self.b_mem)),
             out_mem=str(memory_named(self.out_mem)),
             bias=_bias_dtype(self.bias),
-            activation=_one_of("activation", self.activation, ACTIVATIONS),
+            activation=activations.spelling(self.activation),
         )
 
     def _fill_in_precision(self) -> None:

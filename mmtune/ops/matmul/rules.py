@@ -10,7 +10,7 @@ import numpy as np
 from mmtune.ops.base import Rule, RuleKind
 from mmtune.ops.chip import BLACKHOLE, Chip, ttnn_is_at_least
 from mmtune.ops.dtypes import DType
-from mmtune.ops.matmul import hazards
+from mmtune.ops.matmul import activations, hazards
 from mmtune.ops.matmul.candidate import DRAM_SHARDED, IN0, IN1, MINIMAL, MULTICORE, REUSE, TWO_D, fp32_acc
 from mmtune.ops.matmul.hazards import Mask, Test
 from mmtune.ops.matmul.l1 import peak_bytes
@@ -191,7 +191,7 @@ def default_transposes(p: Problem, chip: Chip, c: Table) -> Mask:
 
 @rule("the bias is fused ahead of the activation: not by Reuse, with a batched B, or in fp32 by minimal_matmul")
 def epilogue(p: Problem, chip: Chip, c: Table) -> Mask:
-    if not (p.bias or p.activation):
+    if not (p.bias or (p.activation and activations.is_fused(p.activation))):
         return True
     is_default = c.is_default > 0
     if p.bias and p.batch_b > 1:

@@ -223,7 +223,8 @@ def _traffic(x: Table) -> Table:
 def _other_ops(x: Table) -> Table:
     """Count the ops before and after the matmul, and the bytes that they move."""
     separate_bias = choose(x.fuses_bias, 0, x.bias)
-    separate_activation = choose(x.is_default, x.activation, 0)
+    is_unfused = choose(x.is_minimal, x.activation_follows_minimal, x.activation_follows_matmul)
+    separate_activation = choose(x.is_default, x.activation, is_unfused)
     output_passes = x.move_out + separate_bias + separate_activation
     bias_reshards = choose(x.b_in == DRAM_SHARDS, x.bias, 0)
     moved_a_bytes = choose(x.move_a, x.batch * x.Mt * x.Kt * x.a_tile, 0)

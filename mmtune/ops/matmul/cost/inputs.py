@@ -1,6 +1,7 @@
 """A problem and a chip as the numbers that the cost model starts from."""
 
 from mmtune.ops.chip import BLACKHOLE, CLOCK_GHZ, DRAM_PEAK_GBPS, WORMHOLE, Chip
+from mmtune.ops.matmul import activations
 from mmtune.ops.matmul.columns import Column
 from mmtune.ops.matmul.problem import Problem
 from mmtune.ops.tensors import TILE, Memory
@@ -37,6 +38,8 @@ def facts(problem: Problem, chip: Chip) -> dict[str, float]:
         "transpose_b": problem.transpose_b,
         "bias": bool(problem.bias),
         "activation": bool(problem.activation),
+        "activation_follows_matmul": activations.follows(problem.activation),
+        "activation_follows_minimal": activations.follows(problem.activation, by_minimal=True),
         "sfpu": problem.activation not in ("", "relu"),  # The packer applies ReLU for free.
         "phases": problem.phases,
         "fp32_acc": bool(problem.fp32_dest_acc),
