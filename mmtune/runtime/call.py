@@ -32,7 +32,7 @@ OPERAND_NAMES = ("a", "b", "bias")
 class Runnable:
     """A plan with its ttnn objects built."""
 
-    def __init__(self, request: Request, plan: Plan, records: bool) -> None:
+    def __init__(self, request: Request, plan: Plan, records: bool = True) -> None:
         self.plan = plan
         self.has_run = False
         self._record_to = settings.record_path() if records and plan.strategy and not plan.strategy.fused else None

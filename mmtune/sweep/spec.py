@@ -5,6 +5,7 @@ import itertools
 import math
 import random
 import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
@@ -92,6 +93,8 @@ class Spec:
     seed: int
     incumbents: dict[Any, list[Config]] = dataclasses.field(default_factory=dict)
     """For the problems of a program that passes configs of its own, those configs."""
+    calls: dict[Any, int] = dataclasses.field(default_factory=dict)
+    """How often a program called each problem, where the spec says."""
 
 
 def load(path: Path) -> Spec:
@@ -137,6 +140,7 @@ def _expand_file(file: _File) -> Spec:
     op = ops.get(file.op)
     problems: dict[object, None] = {}  # A dict drops repeats and keeps the order.
     incumbents: dict[object, list[Config]] = {}
+    calls: Counter[object] = Counter()
     for number, block in enumerate(file.problems, start=1):
         # Each block has its own generator, so that editing one leaves the others' draws alone.
         rng = random.Random(f"{file.seed}/{number}")
@@ -144,13 +148,15 @@ def _expand_file(file: _File) -> Spec:
             for fields in _expand_block(op, file.defaults | block, rng):
                 problem = op.problem_type(**fields)
                 problems[problem] = None
+                if "calls" in block:
+                    calls[problem] += block["calls"]
                 if config := (file.defaults | block).get("config"):
                     op.encode(problem, _ANY_CHIP, config)  # It raises for a config that can't be read.
                     incumbents.setdefault(problem, []).append(config)
                 _check_count(len(problems))
         except InputError as error:
             raise InputError(f"[[problems]] block {number}: {error.cause}", error.fix) from None
-    return Spec(op=op, problems=list(problems), seed=file.seed, incumbents=incumbents)
+    return Spec(op=op, problems=list(problems), seed=file.seed, incumbents=incumbents, calls=dict(calls))
 
 
 def _check_count(count: int) -> None:
