@@ -113,7 +113,7 @@ def _warm_pinned_calls(device: Device) -> None:
         pins = mmtune.pinned.load(pins_path, strict=True)
     for problem in problems:
         a, b = op.operands(problem, device, None)
-        plain_us, ours_us = in_turns(partial(ttnn.matmul, a, b), partial(pins.matmul, a, b))
+        plain_us, ours_us = in_turns(lambda a=a, b=b: ttnn.matmul(a, b), lambda a=a, b=b: pins.matmul(a, b))
         ratio = ours_us / plain_us
         text = f"{ratio:.2f}x ({ours_us:.1f} us against {plain_us:.1f})"
         report(f"warm pinned call, {problem.M}x{problem.K}x{problem.N}", ratio, MAX_PINNED_RATIO, text)

@@ -1,17 +1,16 @@
-"""Run the matmul configs that `mmtune pin` froze. This file needs only ttnn, so a model can carry a copy of it.
-
-`load("picks.json")` gives a `.matmul` and a `.linear` that take ttnn's arguments, and so weights of [K, N].
-"""
+"""Run the matmul configs that `mmtune pin` froze. This file needs only ttnn, so a model can carry a copy of it."""
 
 import hashlib
 import json
 import math
 import re
 import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
 from importlib import metadata
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import ttnn
 
@@ -20,7 +19,7 @@ TILE = 32
 MAX_RANK = 4
 MAX_KINDS_OF_CALL = 4096
 # A pin file can name nothing of ttnn's but these.
-OPS = re.compile(r"matmul|linear|experimental[.]minimal_matmul|to_memory_config|transpose|repeat|typecast")
+OPS = re.compile(r"(experimental[.]minimal_)?matmul|linear|to_memory_config|transpose|repeat|typecast|unary_chain")
 CLASSES = re.compile(
     r"MatmulMultiCoreReuse(MultiCast(1D|DRAMSharded)?)?ProgramConfig|MinimalMatmulConfig|WormholeComputeKernelConfig"
     r"|UnaryWithParam|CoreCoord|MemoryConfig|ShardSpec|num_cores_to_corerangeset"
@@ -43,11 +42,12 @@ class PinError(RuntimeError):
     """A pin file is damaged or, under `strict=True`, a call can't run as pinned."""
 
 
-class Step(NamedTuple):
+@dataclass(slots=True)
+class Step:
     """One call of a ttnn op. A string among its `args`, and each value of `inputs`, names a variable."""
 
     into: str
-    owner: object
+    module: Data
     name: str
     args: list[object]
     inputs: dict[str, str]
@@ -55,7 +55,7 @@ class Step(NamedTuple):
 
 
 class Pins:
-    """The pins of one file. A call that has none goes to plain ttnn."""
+    """A file's pins, as `.matmul` and `.linear`. They take ttnn's keywords, and so weights of [K, N]."""
 
     def __init__(self, path: Path, chip: Data, steps: dict[str, list[Step]], strict: bool) -> None:
         self._path = path
@@ -63,44 +63,43 @@ class Pins:
         self._steps = steps
         self._strict = strict
         self._warned: set[str] = set()
-        self._known: dict[object, list[tuple[object, object, object, list[Step]]]] = {}
+        self.matmul = self._in_place_of("matmul")
+        self.linear = self._in_place_of("linear")
 
-    def matmul(self, input_tensor_a: ttnn.Tensor, input_tensor_b: ttnn.Tensor, **keywords: Any) -> ttnn.Tensor:
-        """Do as `ttnn.matmul`."""
-        return self._call("matmul", input_tensor_a, input_tensor_b, None, keywords)
+    def _in_place_of(self, op: str) -> Callable[..., ttnn.Tensor]:
+        """Return a function that does as ttnn's op. It is flat, since a warm call has no time for helpers."""
+        known: dict[object, list[tuple[Any, ...]]] = {}
 
-    def linear(self, input_tensor_a: ttnn.Tensor, input_tensor_b: ttnn.Tensor, **keywords: Any) -> ttnn.Tensor:
-        """Do as `ttnn.linear`, whose weight is [K, N]."""
-        return self._call("linear", input_tensor_a, input_tensor_b, keywords.pop("bias", None), keywords)
-
-    def _call(self, op: str, a: ttnn.Tensor, b: ttnn.Tensor, bias: ttnn.Tensor, keywords: Data) -> ttnn.Tensor:
-        if keywords.get("program_config") is None and (steps := self._remembered(a, b, bias, keywords)):
+        def call(a: ttnn.Tensor, b: ttnn.Tensor, **keywords: Any) -> ttnn.Tensor:
+            # Tensor specs are quick to compare but slow to hash, so they are not in the key.
+            key = (a.device(), a.logical_volume(), b.logical_volume(), _frozen(keywords) if keywords else None)
+            for is_a, is_b, bias_spec, steps, only in known.get(key, ()):  # noqa: B007
+                if is_a(a.spec) and is_b(b.spec) and (bias_spec is None or keywords["bias"].spec == bias_spec):
+                    break
+            else:
+                steps = self._find(op, a, b, {name: value for name, value in keywords.items() if value is not None})
+                only = steps[0] if len(steps) == 1 and not steps[0].inputs else None
+                if len(known) >= MAX_KINDS_OF_CALL:
+                    known.clear()
+                bias_spec = getattr(keywords.get("bias"), "spec", None)
+                known.setdefault(key, []).append((a.spec.__eq__, b.spec.__eq__, bias_spec, steps, only))
             try:
-                return _run(steps, {"a": a, "b": b, "bias": bias, "memory_config": keywords.get("memory_config")})
+                if only is not None:
+                    return only.module[only.name](a, b, **only.constants)
+                if steps:
+                    return _run(steps, {**keywords, "a": a, "b": b})
             except RuntimeError as error:
                 detail = str(error).partition("backtrace:")[0].rpartition("info:")[-1].strip()
                 self._fall_back(f"ttnn refused the pin for {a.shape} x {b.shape}", f" ({detail})")
-        keywords.pop("max_error", None)
-        if bias is not None:
-            keywords["bias"] = bias
-        return getattr(ttnn, op)(a, b, **keywords)
+            keywords.pop("max_error", None)
+            return getattr(ttnn, op)(a, b, **keywords)
 
-    def _remembered(self, a: ttnn.Tensor, b: ttnn.Tensor, bias: ttnn.Tensor, keywords: Data) -> list[Step]:
-        """Return a call's steps. Tensor specs are quick to compare but slow to hash, so they are not in the key."""
-        if (device := a.device()) is None:
-            return []  # ttnn says what is wrong.
-        key = (device.id(), a.logical_volume(), b.logical_volume(), _hashable(keywords) if keywords else None)
-        bias_spec = None if bias is None else bias.spec
-        for a_kept, b_kept, bias_kept, steps in self._known.get(key, ()):
-            if a.spec == a_kept and b.spec == b_kept and bias_spec == bias_kept:
-                return steps
-        steps = self._find(a, b, bias, {name: value for name, value in keywords.items() if value is not None})
-        if len(self._known) >= MAX_KINDS_OF_CALL:
-            self._known.clear()
-        self._known.setdefault(key, []).append((a.spec, b.spec, bias_spec, steps))
-        return steps
+        return call
 
-    def _find(self, a: ttnn.Tensor, b: ttnn.Tensor, bias: ttnn.Tensor, keywords: Data) -> list[Step]:
+    def _find(self, op: str, a: ttnn.Tensor, b: ttnn.Tensor, keywords: Data) -> list[Step]:
+        if "program_config" in keywords or a.device() is None:
+            return []
+        bias = keywords.pop("bias", None) if op == "linear" else None
         grid = a.device().compute_with_storage_grid_size()
         chip = (a.device().arch().name.lower(), grid.x, grid.y, a.device().dram_grid_size().x)
         if chip != self._chip:
@@ -129,17 +128,16 @@ class Pins:
 
 
 def _run(steps: list[Step], variables: Data) -> ttnn.Tensor:
-    for into, owner, name, args, inputs, constants in steps:
-        if name == "repeat":
+    for step in steps:
+        if step.name == "repeat":
             variables["batch_of_b"] = [*tuple(variables["b"].shape)[:-2], 1, 1]
-        values = [variables[arg] if type(arg) is str else arg for arg in args]
-        if inputs:
-            constants = constants | {keyword: variables[variable] for keyword, variable in inputs.items()}
-        variables[into] = getattr(owner, name)(*values, **constants)
+        values = [variables[arg] if type(arg) is str else arg for arg in step.args]
+        inputs = {keyword: variables[variable] for keyword, variable in step.inputs.items()}
+        variables[step.into] = step.module[step.name](*values, **inputs, **step.constants)
     return variables["out"]
 
 
-def _hashable(keywords: Data) -> tuple[object, ...]:
+def _frozen(keywords: Data) -> tuple[object, ...]:
     """Return keywords by their values. Some of ttnn's objects compare by identity, and can be changed later."""
     values = {name: value if name in KEYWORDS else value is None for name, value in keywords.items()}
     if compute := keywords.get("compute_kernel_config"):
@@ -243,7 +241,7 @@ def _step(data: Data) -> Step:
     inputs = {key: value for key, value in keywords.items() if isinstance(value, str)}
     constants = {key: value for key, value in keywords.items() if key not in inputs}
     owner = getattr(ttnn, module) if module else ttnn
-    return Step(data["into"], owner, name, list(map(_built, data["args"])), inputs, constants)
+    return Step(data["into"], vars(owner), name, list(map(_built, data["args"])), inputs, constants)
 
 
 def _entry(entry: Data, chip: Data) -> dict[str, list[Step]]:

@@ -57,7 +57,7 @@ def pin(
     for problem, decision in picks_for(loaded, chip, model if artifact else None).items():
         try:
             entries[problem] = pin_entry.entry(decision, chip, calls.get(problem))
-        except InputError as error:
+        except (InputError, NoConfigError) as error:
             say(f"{problem} is left out: {error}")
     for old in before.pins.values():
         if old.basis == "pinned" or old.problem not in entries:
@@ -88,7 +88,7 @@ def picks_for(spec: "Spec", chip: Chip, artifact: Artifact | None) -> dict[Any, 
 def calls_of(spec: "Spec", chip: Chip) -> dict[Any, int]:
     """Count the calls of each problem for which a spec gives them, as a recorded one does."""
     calls: dict[Any, int] = {}
-    for given, count in getattr(spec, "calls", {}).items():
+    for given, count in spec.calls.items():
         problem = spec.op.concrete(given, chip)
         calls[problem] = calls.get(problem, 0) + count
     return calls

@@ -90,7 +90,7 @@ def _request(p: Problem, chip: Chip) -> Request:
     interleaved = replace(p, a_mem=DRAM, b_mem=DRAM, transpose_a=False, transpose_b=False)
     request = named.request_named(interleaved, Mesh(chip, ONE_CHIP), "replicate", "replicate", None)
     a_shape, b_shape = stored_shapes(p)
-    names_its_cores = p.out.row or not (p.out.cores or p.out.layout == "ND_SHARDED")
+    names_its_cores = p.out.row or p.out.column or not p.out.sharded
     return replace(
         request,
         a=Operand(a_shape, DType(p.a_dtype), memory=p.a),
@@ -98,7 +98,8 @@ def _request(p: Problem, chip: Chip) -> Request:
         bias=Operand((1, p.N), DType(p.bias)) if p.bias else None,
         transpose_a=p.transpose_a,
         transpose_b=p.transpose_b,
-        memory_config=None if names_its_cores else CALLERS_MEMORY_CONFIG,
+        memory_config=p.out if names_its_cores else CALLERS_MEMORY_CONFIG,
+        keeps_memory_config=True,
         keeps_shapes=True,
     )
 
@@ -139,7 +140,7 @@ def _memory_config(memory: Memory) -> Call:
     if not memory.cores:
         return call("MemoryConfig", *where)
     grid = call("CoreCoord", *memory.grid)
-    cores = call("num_cores_to_corerangeset", memory.cores, grid, True)
+    cores = call("num_cores_to_corerangeset", memory.cores, grid, not memory.column)
     orientation = Name("ShardOrientation.COL_MAJOR" if memory.col_major else "ShardOrientation.ROW_MAJOR")
     shards = call("ShardSpec", cores, [memory.shard_h * TILE, memory.shard_w * TILE], orientation)
     return call("MemoryConfig", *where, shards)
