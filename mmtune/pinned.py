@@ -183,7 +183,7 @@ def _problem(a: ttnn.Tensor, b: ttnn.Tensor, bias: ttnn.Tensor, keywords: Data) 
 
 def _has_usual_tiles(tensor: ttnn.Tensor) -> bool:
     """Tell whether a tensor is in plain 32x32 tiles, with no padding past the next one."""
-    *batch, height, width = (1, 1, *tensor.shape)
+    *batch, height, width = [1, 1, *map(int, tensor.shape)]
     tiles = math.prod(batch) * math.ceil(height / TILE) * math.ceil(width / TILE)
     is_tiled = tensor.layout == ttnn.TILE_LAYOUT and tuple(tensor.tile.tile_shape) == (TILE, TILE)
     return bool(is_tiled and not tensor.tile.transpose_of_faces and tensor.volume() == tiles * TILE * TILE)

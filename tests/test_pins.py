@@ -18,7 +18,7 @@ from mmtune import shipped
 from mmtune.cli.common import about
 from mmtune.errors import FallbackError, FallbackWarning, InputError
 from mmtune.ops import calls
-from mmtune.ops.chip import board_named, free_l1_bytes
+from mmtune.ops.chip import board_named, chip_of, free_l1_bytes
 from mmtune.ops.matmul import Problem, launch
 from mmtune.ops.matmul.operands import stored_shapes
 from mmtune.ops.tensors import fill_l1, make_tensor, memory_named
@@ -146,6 +146,16 @@ def test_pinning_overwrites_nothing_of_the_users(pin, picks, tmp_path):
     assert "holds pins for p150" in pin(SQUARE, on="n150")[1]
     assert "pin 1 ([1024x1024]" in pin(SQUARE, on="p150")[1]
     assert picks.read_text() == before
+
+
+def test_pins_for_another_grid_and_a_recorded_specs_calls(cli, picks, tmp_path, monkeypatch):
+    (tmp_path / "spec.toml").write_text("[[problems]]\nshapes = [[1024, 1024, 1024]]\ncalls = 7\n")
+    command = ("pin", tmp_path / "spec.toml", "--board", "n300", "--out", picks, "--grid")
+    assert cli(*command, "8by7")[0] == 2
+    assert cli(*command, "8x7")[0] == 0
+    assert entries(picks)[0]["calls"] == 7
+    monkeypatch.setenv("MMTUNE_PINS", str(picks))
+    assert picker.decide(MATMUL, SQUARE, replace(board_named("n300"), grid_y=7)).basis == "pinned"
 
 
 def test_the_loader_is_small_and_needs_only_ttnn():
@@ -404,6 +414,21 @@ def test_a_pin_serves_no_other_call(ttnn, device, pin, picks):
 
 
 @pytest.mark.device
+def test_a_core_grid_alone_means_lofi_as_it_does_to_ttnn(ttnn, device, pin, picks, monkeypatch):
+    confined = replace(SQUARE, core_grid="4x4")
+    pin(confined, replace(confined, fidelity="LoFi", open_precision=False))
+    monkeypatch.setenv("MMTUNE_PINS", str(picks))
+    a = tensor(device, 1024, 1024)
+    grid = ttnn.CoreGrid(x=4, y=4)
+    with pin_calls.recorded() as by_the_loader:
+        mmtune.pinned.load(picks, strict=True).matmul(a, a, core_grid=grid)
+    with pin_calls.recorded() as under_patched, mmtune.patched(report=None):
+        ttnn.matmul(a, a, core_grid=grid)
+    assert "LoFi" in by_the_loader[0][2]["compute_kernel_config"]["math_fidelity"]
+    assert by_the_loader == under_patched
+
+
+@pytest.mark.device
 def test_a_compute_config_that_changes_is_read_again(ttnn, device, pin, picks):
     problem = replace(OTHER, fidelity="HiFi4", open_precision=False)
     pin(problem)
@@ -469,16 +494,18 @@ def test_the_loader_runs_on_a_meshs_local_tensors(ttnn, device, pin, picks):
 @pytest.mark.parametrize(
     "problem", [Problem(200, 250, 300, bias=True), Problem(32, 512, 768, b_dtype="bfp8", b_mem="dram_width")], ids=str
 )
-def test_a_pinned_call_is_as_right_as_the_plain_one(ttnn, device, board, pin, picks, problem):
-    pin(problem)
+def test_a_pinned_call_is_as_right_as_the_plain_one(ttnn, device, pin, picks, problem):
+    chip = chip_of(device)
+    flags = ("--grid", f"{chip.grid_x}x{chip.grid_y}")  # The simulator's is not the board's.
+    pin(problem, flags=flags)
     if problem.b.sharded:
         edit(
             picks,
             config={"family": "dram_sharded", "in0_block_w": 2, "in0_shard_cores": 8, "move_a": True, "move_out": True},
         )
-        assert pin(problem)[0] == 0
+        assert pin(problem, flags=flags)[0] == 0
     assert entries(picks)[0]["config"] != DEFAULT
-    a, b, *bias = operands = MATMUL.operands(MATMUL.concrete(problem, board_named(board)), device, 0)
+    a, b, *bias = operands = MATMUL.operands(MATMUL.concrete(problem, chip), device, 0)
     exact = MATMUL.reference(problem, *(ttnn.to_torch(each).float() for each in operands))
     keywords = {"bias": bias[0]} if bias else {}
     interleaved_b = ttnn.to_memory_config(b, ttnn.DRAM_MEMORY_CONFIG)

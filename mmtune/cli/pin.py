@@ -1,5 +1,6 @@
 """pin: freeze a spec's picks in a file that can be reviewed, edited and committed."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -35,6 +36,9 @@ def pin(
     out: Annotated[Path, typer.Option(help="The pin file. Its edits and its other entries are kept.")],
     artifact: ArtifactFile = None,
     loader: Annotated[Path | None, typer.Option(help="Also copy the one-file loader to this .py file.")] = None,
+    grid: Annotated[
+        str | None, typer.Option(help="The chip's compute grid, such as 8x7, if it is not the board's usual one.")
+    ] = None,
 ) -> None:
     """Freeze a spec's picks as JSON, for MMTUNE_PINS or for a loader that needs only ttnn."""
     from mmtune.sweep.spec import load
@@ -42,9 +46,7 @@ def pin(
     loaded = load(spec)
     if loaded.op.name != pins.OP:
         raise InputError(f"{spec} is a spec for {loaded.op.name}", f"only {pins.OP} can be pinned")
-    chip = board_named(board)
-    if chip.board not in BOARDS:
-        raise unknown("board", board, BOARDS)
+    chip = _chip(board, grid)
     if loader:
         _check_loader_path(loader, out)
     model = settings.artifact_for(pins.OP, chip.arch, artifact)
@@ -94,6 +96,19 @@ def calls_of(spec: "Spec", chip: Chip) -> dict[Any, int]:
     return calls
 
 
+def _chip(board: str, grid: str | None) -> Chip:
+    """Return a board's chip. Its grid depends on where the program puts ttnn's dispatch cores."""
+    chip = board_named(board)
+    if chip.board not in BOARDS:
+        raise unknown("board", board, BOARDS)
+    if grid is None:
+        return chip
+    sides = re.fullmatch(r"([1-9]\d?)x([1-9]\d?)", grid)
+    if not sides:
+        raise InputError(f"--grid is {grid!r}", "write columns by rows, like 8x7")
+    return replace(chip, grid_x=int(sides[1]), grid_y=int(sides[2]))
+
+
 def _existing(out: Path, chip: Chip) -> PinFile:
     """Read the file that is about to be replaced. Anything but pins for this kind of chip is an error."""
     check_output(out)
@@ -101,7 +116,7 @@ def _existing(out: Path, chip: Chip) -> PinFile:
         return PinFile(chip, build="", pins={})
     before = pins.read(out)
     if hardware_of(before.chip.key) != hardware_of(chip.key):
-        raise InputError(f"{out} holds pins for {before.chip.board}", f"name another --out for {chip.board}")
+        raise InputError(f"{out} holds pins for {before.chip.key}", f"name another --out for {chip.key}")
     return before
 
 

@@ -81,7 +81,7 @@ def pin_for(op: Op[Any], problem: Any, chip: Chip) -> Pin | None:
         theirs = ", ".join(hardware_of(file.chip.key) for file in files.values())
         settings.warn_once(
             f"the pins in MMTUNE_PINS are for another arch, grid and count of DRAM banks ({theirs}) than this chip's "
-            f"({ours}), so none is used; pin for this board"
+            f"({ours}), so none is used; pin again with its --board and --grid"
         )
     for path, file in usable.items():
         if op.fingerprint() not in ("", file.build):
@@ -146,6 +146,8 @@ def _document(path: Path) -> Data:
         document = None
     if not isinstance(document, dict) or FORMAT_KEY not in document:
         raise InputError(f"{path} is not a pin file", "name one that `mmtune pin` wrote")
+    if type(document[FORMAT_KEY]) is not int:
+        raise InputError(f"{path} has format {document[FORMAT_KEY]!r}", "write a whole number, without quotes")
     if document[FORMAT_KEY] != FORMAT:
         raise InputError(
             f"{path} has format {document[FORMAT_KEY]!r}, and this mmtune reads {FORMAT}", "upgrade mmtune"
