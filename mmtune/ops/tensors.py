@@ -28,7 +28,10 @@ _DTYPE_SPELLINGS = {
 }
 """The first spelling of each dtype is the one that errors suggest."""
 _LAYOUTS = ("INTERLEAVED", "HEIGHT_SHARDED", "WIDTH_SHARDED", "BLOCK_SHARDED", "ND_SHARDED")
-_SHARDS = re.compile(r"(?P<height>\d+)X(?P<width>\d+) ON (?P<cores>\d+)(?:/(?P<row>\d+))?(?P<col_major> COL_MAJOR)?")
+_SHARDS = re.compile(
+    r"(?P<height>\d+)X(?P<width>\d+) ON (?P<cores>\d+)"
+    r"(?:/(?P<row>\d+)| DOWN (?P<column>\d+))?(?P<col_major> COL_MAJOR)?"
+)
 _ASSUMED_ROW_CORES = 8
 """The row length for shards whose own grid is not known. Every chip has at least this many columns."""
 _REMEMBERED_DTYPES = 256
@@ -70,6 +73,8 @@ class Memory:
     row: int = 0
     """The cores in a full row of the shard grid. It is zero unless the grid fills rows in order from core (0, 0)."""
     col_major: bool = False
+    column: int = 0
+    """The cores in a full column, for a grid that fills columns in order and ends in a short one: `on 12 down 8`."""
 
     def __str__(self) -> str:
         name = f"{self.buffer}_{self.layout}"
@@ -78,6 +83,8 @@ class Memory:
         text = f"{name}:{self.shard_h}x{self.shard_w} on {self.cores}"
         if self.row:
             text += f"/{self.row}"
+        if self.column:
+            text += f" down {self.column}"
         if self.col_major:
             text += " COL_MAJOR"
         return text
@@ -89,6 +96,8 @@ class Memory:
     @property
     def grid(self) -> tuple[int, int]:
         """Return the columns and rows of the shard grid."""
+        if self.column:
+            return ceil_div(self.cores, self.column), self.column
         return self.row, ceil_div(self.cores, self.row or 1)
 
     def is_a(self, name: str) -> bool:
@@ -144,7 +153,7 @@ class Memory:
             return f"ttnn.{self.buffer}_{self.layout}_MEMORY_CONFIG".replace("_INTERLEAVED", "")
         return (
             f"ttnn.MemoryConfig(ttnn.TensorMemoryLayout.{self.layout}, ttnn.BufferType.{self.buffer}, ttnn.ShardSpec("
-            f"ttnn.num_cores_to_corerangeset({self.cores}, ttnn.CoreCoord{self.grid}, True), "
+            f"ttnn.num_cores_to_corerangeset({self.cores}, ttnn.CoreCoord{self._known_grid}, {not self.column}), "
             f"[{self.shard_h * TILE}, {self.shard_w * TILE}], ttnn.ShardOrientation.{self._orientation}))"
         )
 
@@ -156,12 +165,16 @@ class Memory:
         buffer = getattr(ttnn.BufferType, self.buffer)
         if not self.cores:
             return ttnn.MemoryConfig(layout, buffer)
-        columns = self.row or _ASSUMED_ROW_CORES
-        grid = ttnn.CoreCoord(columns, ceil_div(self.cores, columns))
-        cores = ttnn.num_cores_to_corerangeset(self.cores, grid, True)
+        cores = ttnn.num_cores_to_corerangeset(self.cores, ttnn.CoreCoord(*self._known_grid), not self.column)
         shape = [self.shard_h * TILE, self.shard_w * TILE]
         orientation = getattr(ttnn.ShardOrientation, self._orientation)
         return ttnn.MemoryConfig(layout, buffer, ttnn.ShardSpec(cores, shape, orientation))
+
+    @property
+    def _known_grid(self) -> tuple[int, int]:
+        if self.row or self.column:
+            return self.grid
+        return _ASSUMED_ROW_CORES, ceil_div(self.cores, _ASSUMED_ROW_CORES)
 
     @property
     def _orientation(self) -> str:
@@ -230,6 +243,7 @@ def memory_named(name: str) -> Memory:
         cores=int(match["cores"]),
         row=int(match["row"] or 0),
         col_major=bool(match["col_major"]),
+        column=int(match["column"] or 0),
     )
 
 

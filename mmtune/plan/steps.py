@@ -78,12 +78,14 @@ class Steps:
         return replace(self.apply(tensor, call("to_memory_config", IN_DRAM)), memory=IN_DRAM)
 
     def in_memory(self, tensor: Local, memory: Memory, memory_config: Expression | None) -> Local:
-        """Put the tensor in the memory that a caller asked for. Shards that are left open are spread widely."""
+        """Put the tensor in the memory that a caller asked for, as a step. Any shards still open are spread widely."""
         if memory == IN_DRAM:
             return self.in_dram(tensor)
         *batch, height, width = (1, 1, *tensor.shape)
         wanted = memory_config or memory.spread(math.prod(batch) * tiles(height), tiles(width), self.mesh.chip)
-        return replace(self.apply(tensor, call("to_memory_config", wanted)), memory=memory)
+        tensor = replace(self.apply(tensor, call("to_memory_config", wanted)), memory=memory)
+        self.end_copy("move the result", tensor)
+        return tensor
 
     def reshaped(self, tensor: Local, shape: Shape) -> Local:
         if tensor.shape == shape:

@@ -16,6 +16,7 @@ from mmtune.plan.chooser import Chooser
 from mmtune.plan.placement import ONE_CHIP, Placement
 from mmtune.plan.product import Matrix, Product
 from mmtune.plan.request import Source
+from mmtune.plan.result_memory import result_memory
 from mmtune.plan.shapes import Route, Side, at_least_2d, batches, matrix, product_shape
 from mmtune.plan.split import Split
 from mmtune.plan.steps import Local, Steps
@@ -63,6 +64,7 @@ class Writer:
         self.chooser = chooser
         self.steps = Steps(self.mesh)
         self.uploads: dict[str, Upload] = {}
+        self.result = result_memory(product, product.result_placement(self.split.out))
         self.later_error = limits.later_error(product, self.split)
 
         route = strategy.route
@@ -162,7 +164,7 @@ class Writer:
             b=b.variable,
             bias=bias.variable if bias else Variable("bias"),
             bias_is_sharded=bias is not None and bias.memory.sharded,
-            memory_config=self.request.memory_config if self.writes_the_result else None,
+            memory_config=self.result.given if self.writes_the_result else None,
         )
         self.steps.add(launch.lines(problem, decision.chip, decision.config, operands))
         self.steps.end_step(decision.op, decision.predicted_ns)
@@ -184,7 +186,7 @@ class Writer:
             out_dtype=self.split.local_out_dtype,
             a_mem=str(a.memory),
             b_mem=str(b.memory),
-            out_mem=str(self.request.out_memory if self.writes_the_result else IN_DRAM),
+            out_mem=str(self.result.memory if self.writes_the_result else IN_DRAM),
             transpose_a=transpose_a,
             transpose_b=transpose_b,
             bias=bias.dtype if bias else "",
@@ -253,7 +255,7 @@ def deliver(steps: Steps, product: Product, out: Local, placement: Placement, is
         out = steps.with_leading_ones(out, shape)
     else:
         out = steps.reshaped(out, shape)
-        out = steps.in_memory(out, request.out_memory, request.memory_config)
+        out = steps.in_memory(out, *result_memory(product, placement))
     if request.torch_dtype:
         transfers.download(steps, product.result_shape, placement, request.torch_dtype)
     else:

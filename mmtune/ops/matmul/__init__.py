@@ -8,14 +8,14 @@ from mmtune.errors import InputError
 from mmtune.ops.base import Config, Op
 from mmtune.ops.chip import Chip, chip_of
 from mmtune.ops.dtypes import DType
-from mmtune.ops.matmul import accuracy, budget, cost, features, kinds, l1, launch, presets, space
+from mmtune.ops.matmul import accuracy, budget, cost, features, kinds, l1, launch, out_shards, presets, space
 from mmtune.ops.matmul import config as configs
 from mmtune.ops.matmul import operands as gate_operands
 from mmtune.ops.matmul.candidate import DRAM_SHARDED, FAMILIES, IN0, IN1, REUSE, Candidate
 from mmtune.ops.matmul.problem import Problem
 from mmtune.ops.matmul.rules import RULES
 from mmtune.ops.table import Array, Table
-from mmtune.ops.tensors import TILE
+from mmtune.ops.tensors import TILE, Memory
 from mmtune.ops.types import Device, Tensor
 
 __all__ = ["Matmul", "Problem"]
@@ -72,8 +72,15 @@ class Matmul(Op[Problem]):
         return problem.max_error or budget.FACTOR * baseline_error
 
     def same_goal(self, problem: Problem) -> Sequence[Problem]:
-        """Passing the plain call's compute config, or none, allows the same error. The rules judge the rest."""
-        return [problem, replace(problem, open_precision=not problem.open_precision)]
+        """Passing the plain call's compute config, or none, allows the same error. The rules judge the rest.
+
+        Older sweeps left the output's shards open. The rules also tell whether their winners give these shards.
+        """
+        problems = [problem, replace(problem, open_precision=not problem.open_precision)]
+        if problem.out.cores:
+            open_shards = str(Memory(problem.out.buffer, problem.out.layout))
+            problems += [replace(each, out_mem=open_shards) for each in problems]
+        return problems
 
     def same_search(self, problem: Problem) -> Problem:
         """Round M and N up to whole tiles. A ragged K stays ragged, since the rules care about its padding."""
@@ -119,7 +126,8 @@ class Matmul(Op[Problem]):
     def concrete(self, problem: Problem, chip: Chip) -> Problem:
         a = problem.a.spread(*problem.a_tiles, chip)
         b = problem.b.spread(*problem.b_tiles, chip)
-        return replace(problem.on(chip), a_mem=str(a), b_mem=str(b))
+        problem = replace(problem.on(chip), a_mem=str(a), b_mem=str(b))
+        return replace(problem, out_mem=str(out_shards.settled(problem, chip)))
 
     def loaded(self, problem: Problem, chip: Chip) -> Chip:
         taken = l1.operand_bytes(problem, chip)

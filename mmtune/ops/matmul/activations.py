@@ -81,7 +81,7 @@ _FUSED_BY_MATMUL = frozenset(
     {"gelu", "gelu_tanh", "hardsigmoid", "hardtanh", "relu", "relu6", "selu", "sigmoid", "silu", "softplus", "tanh"}
 )
 """The ops that the compute kernel of `ttnn.matmul` has. It refuses the others."""
-_FUSED_BY_MINIMAL = _FUSED_BY_MATMUL | {"abs", "elu", "leaky_relu", "mish", "relu_max", "square"}
+_FUSED_BY_MINIMAL = _FUSED_BY_MATMUL | {"abs", "elu", "exp", "leaky_relu", "mish", "relu_max", "square"}
 """`minimal_matmul` accepts any op, but only some compile into its kernel. These are known to."""
 
 _TEXT = re.compile(r"(?P<op>\w+)\s*(?:\((?P<parameters>[^()]*)\))?")

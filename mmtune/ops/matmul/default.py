@@ -78,10 +78,7 @@ def _plain(p: Problem, chip: Chip, grid: Grid) -> Candidate:
     if p.a_mem == p.b_mem == p.out_mem == DRAM:
         return _all_in_dram(p, chip, grid)
 
-    # With a tensor in L1, ttnn starts from the largest square share that fits.
-    fitting_sides = (side for side in SQUARE_SHARE_SIDES if _fits(p, chip, Size(side, side), USUAL_K_BLOCK))
-    side = next(fitting_sides, 1)
-    share = Size(min(side, p.Mt), min(side, p.Nt))
+    share = square_share(p, chip)
     down = ceil_div(p.Mt, share.h)
     across = ceil_div(p.Nt, share.w)
     cores = down * across
@@ -89,25 +86,32 @@ def _plain(p: Problem, chip: Chip, grid: Grid) -> Candidate:
     if cores > grid.x * grid.y or p.Kt % in0_block_w:
         return tile_at_a_time(chip.grid_x, chip.grid_y)
 
-    is_narrow = _is_narrow(p.Mt, p.Nt)
+    narrow = is_narrow(p.Mt, p.Nt)
     broadcasts_a = p.batch_a < p.batch_b
     fits_grid = cores > 1 and down <= grid.y and across <= grid.x
-    is_wide = (is_narrow and p.Nt > p.Mt) or (fits_grid and down == 1)
+    is_wide = (narrow and p.Nt > p.Mt) or (fits_grid and down == 1)
     if is_wide and not broadcasts_a:
         return _plain_mcast_in0(p, chip, grid)
-    if is_narrow or broadcasts_a or (fits_grid and across == 1):
+    if narrow or broadcasts_a or (fits_grid and across == 1):
         return _plain_mcast_in1(p, chip, grid)
     if fits_grid:
         return _candidate(TWO_D, grid, share, share, in0_block_w, _subblock(p, share, whole_rows=True))
     return tile_at_a_time(chip.grid_x, chip.grid_y)
 
 
+def square_share(p: Problem, chip: Chip) -> Size:
+    """Return the share that ttnn starts from with a tensor in L1: the largest square that fits."""
+    fitting_sides = (side for side in SQUARE_SHARE_SIDES if fits(p, chip, Size(side, side), USUAL_K_BLOCK))
+    side = next(fitting_sides, 1)
+    return Size(min(side, p.Mt), min(side, p.Nt))
+
+
 def _all_in_dram(p: Problem, chip: Chip, grid: Grid) -> Candidate:
-    is_narrow = _is_narrow(p.Mt, p.Nt) or min(p.Mt, p.Nt) == 1
+    narrow = is_narrow(p.Mt, p.Nt) or min(p.Mt, p.Nt) == 1
     broadcasts_a = p.batch_a < p.batch_b
-    if is_narrow and p.Nt > p.Mt and not broadcasts_a:
+    if narrow and p.Nt > p.Mt and not broadcasts_a:
         return _plain_mcast_in0(p, chip, grid)
-    if is_narrow or broadcasts_a:
+    if narrow or broadcasts_a:
         return _plain_mcast_in1(p, chip, grid)
     share = Size(ceil_div(p.Mt, grid.y), ceil_div(p.Nt, grid.x))
     largest_k_block = 1 if p.Kt % grid.x else p.Kt // grid.x
@@ -128,13 +132,13 @@ def _on_core_grid(p: Problem, chip: Chip, grid: Grid) -> Candidate:
     """Model the choice for interleaved tensors and a `core_grid`."""
     if p.batch_b > 1:
         share = Size(p.Mt, p.Nt)
-        if not _fits(p, chip, share, in0_block_w=1):
+        if not fits(p, chip, share, in0_block_w=1):
             return _plain(p, chip, grid)
         return _candidate(REUSE, grid, share, share, in0_block_w=1, subblock=_widest_subblock(p, share))
 
     cores = grid.x * grid.y
     largest_k_block = ceil_div(p.Kt, cores)
-    if not _is_narrow(p.rows, p.Nt) and min(p.Mt, p.Kt, p.Nt) > 1:
+    if not is_narrow(p.rows, p.Nt) and min(p.Mt, p.Kt, p.Nt) > 1:
         family = TWO_D
         share = Size(ceil_div(p.rows, grid.y), ceil_div(p.Nt, grid.x))
         largest_k_block = MAX_K_BLOCK_ON_CORE_GRID
@@ -193,7 +197,8 @@ def _candidate(family: int, grid: Grid, share: Size, block: Size, in0_block_w: i
     )
 
 
-def _is_narrow(height: int, width: int) -> bool:
+def is_narrow(height: int, width: int) -> bool:
+    """Tell whether ttnn finds an output narrow enough for a 1D config."""
     return max(height, width) // min(height, width) > NARROW_RATIO
 
 
@@ -201,12 +206,13 @@ def _usual_k_block(p: Problem) -> int:
     return 1 if p.Kt % USUAL_K_BLOCK else USUAL_K_BLOCK
 
 
-def _fits(p: Problem, chip: Chip, block: Size, in0_block_w: int) -> bool:
+def fits(p: Problem, chip: Chip, block: Size, in0_block_w: int) -> bool:
     """Make ttnn's own guess at its buffers. It takes the output to have A's dtype, so it can be too low."""
     tile_bytes = p.tile_bytes
     partial_dtype = DType.FLOAT32 if p.fp32_dest_acc else DType.BFLOAT16
     partial_tile_bytes = max(partial_dtype.tile_bytes, tile_bytes.out)
-    input_bytes = in0_block_w * (block.h * tile_bytes.a + block.w * tile_bytes.b)
+    a_copies = 2 if p.transpose_a else 1
+    input_bytes = in0_block_w * (a_copies * block.h * tile_bytes.a + block.w * tile_bytes.b)
     output_bytes = block.h * block.w * (tile_bytes.a + partial_tile_bytes)
     bias_bytes = in0_block_w * tile_bytes.bias
     return 2 * input_bytes + output_bytes + bias_bytes < chip.l1_bytes  # The inputs are double-buffered.
@@ -215,7 +221,7 @@ def _fits(p: Problem, chip: Chip, block: Size, in0_block_w: int) -> bool:
 def _blocked(p: Problem, chip: Chip, family: int, grid: Grid, share: Size, k_blocks: tuple[int, ...]) -> Candidate:
     """Take the first of the K blocks with which some output block fits, and the largest such output block."""
     for in0_block_w, block in product(k_blocks, _blocks_by_area(share)):
-        if _fits(p, chip, block, in0_block_w):
+        if fits(p, chip, block, in0_block_w):
             return _candidate(family, grid, share, block, in0_block_w, _subblock(p, block))
     one_tile = Size(1, 1)
     return _candidate(family, grid, share, one_tile, min(k_blocks), one_tile)
@@ -238,10 +244,10 @@ def _block_sides(size: int) -> list[int]:
 def _subblock(p: Problem, block: Size, whole_rows: bool = False) -> Size:
     """Return ttnn's subblock. With `whole_rows`, one of several rows must be as wide as the block."""
     for subblock in _SUBBLOCKS:
-        fits = subblock.h * subblock.w <= p.dest_tiles
+        fits_registers = subblock.h * subblock.w <= p.dest_tiles
         tiles_block = block.h % subblock.h == 0 and block.w % subblock.w == 0
         is_in_row_order = subblock.h == 1 or subblock.w == block.w
-        if fits and tiles_block and (is_in_row_order or not whole_rows):
+        if fits_registers and tiles_block and (is_in_row_order or not whole_rows):
             return subblock
     return Size(1, 1)
 

@@ -13,7 +13,6 @@ from mmtune.ops.matmul import activations
 from mmtune.ops.tensors import DRAM, TILE_BYTES, Memory, check_sizes, dtype_named, memory_named, tiles
 
 FIDELITIES = ("LoFi", "HiFi2", "HiFi3", "HiFi4")
-ACTIVATIONS = ("relu", "relu6", "gelu", "gelu_approx", "silu", "sigmoid", "tanh")
 THROTTLE_LEVELS = ("NO_THROTTLE", "LEVEL_1", "LEVEL_2", "LEVEL_3", "LEVEL_4", "LEVEL_5")
 FP32_FIDELITY = "HiFi4"
 FP32_FIDELITY_ON_WORMHOLE = "HiFi3"
