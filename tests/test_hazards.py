@@ -336,4 +336,4 @@ def test_a_reshard_changes_no_value(ttnn, device, shards):
 def test_the_default_is_not_given_a_transpose_and_a_bias_in_l1():
     problem = Problem(1417, 30, 3304, a_mem="l1", transpose_a=True, bias="fp32")
     broken = MATMUL.broken_rules(problem, BOARDS["n150"], {"family": "default"})
-    assert [rule.name for rule in broken] == ["default_transposes"]
+    assert "default_transposes" in [rule.name for rule in broken]

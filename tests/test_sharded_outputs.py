@@ -202,3 +202,16 @@ def test_a_winner_that_was_swept_with_open_shards_serves_where_it_gives_these(tm
     for per_core_N, serves in ((12, True), (9, False)):
         tuned.save(MATMUL, stored, chip, {"config": config | {"per_core_N": per_core_N}, **figures})
         assert (decide(MATMUL, MATMUL.concrete(stored, chip), chip).basis == "measured") == serves
+
+
+@pytest.mark.mesh
+def test_each_chips_part_gets_the_shards_of_the_plain_call_on_it(ttnn, device):
+    import torch
+
+    local = Problem(32, 256, 128, out_mem="l1_width")
+    a, b = MATMUL.operands(local, device, None)
+    plain = ttnn.matmul(a, b, **keywords_of(ttnn, local)).memory_config()
+    weight = torch.zeros(256, 128 * device.get_num_devices(), dtype=torch.bfloat16)
+    for bias in (None, weight[0, 0]):
+        out = mmtune.matmul(a, weight, bias=bias, out_placement=-1, **keywords_of(ttnn, local))
+        assert out.memory_config() == plain

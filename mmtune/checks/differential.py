@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 from mmtune.measure import gate
 from mmtune.ops import Config
-from mmtune.ops.matmul import Matmul, Problem, realistic
+from mmtune.ops.matmul import Matmul, Problem, launch, realistic
+from mmtune.ops.program import built
 from mmtune.selector.decision import Decision
 
 if TYPE_CHECKING:
@@ -74,7 +75,7 @@ class Trial:
         keywords = {
             "transpose_a": p.transpose_a,
             "transpose_b": p.transpose_b,
-            "activation": p.activation or None,
+            "activation": built(launch.activation(p.activation)) if p.activation else None,
             "dtype": getattr(ttnn.DataType, p.out_dtype),
         }
         if not p.open_precision:
