@@ -141,7 +141,7 @@ def replaced_grid(ttnn, device, config):
     with mmtune.patched(None, override=True) as summary:
         ttnn.matmul(a, b, program_config=config)
     assert only_site(summary)["tuned"]
-    return only_site(summary)["pick"]["compute_with_storage_grid_size"]
+    return only_site(summary)["pick"].get("compute_with_storage_grid_size", [8, 8])  # the default takes the chip
 
 
 @pytest.mark.device

@@ -61,7 +61,13 @@ class _Patched:
 
 def _tuned(call: TtnnCall) -> tuple[Finding, Tensor]:
     device = call.a.device()
-    planned = cache.call_for(call.a, call.b, call.bias, call.keywords, device)
+    try:
+        planned = cache.call_for(call.a, call.b, call.bias, call.keywords, device)
+    except NoConfigError as error:
+        memory_config = call.keywords.memory_config
+        if memory_config is not None and memory_config.is_sharded():  # Only ttnn knows which shards it will give.
+            raise LeftAloneError(first_line(error)) from None
+        raise
     out = planned.run(call.a, call.b, call.bias, device)
     return Finding("it has no config", is_tuned=True, decision=planned.latest.plan.decision), out
 

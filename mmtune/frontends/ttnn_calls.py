@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import ttnn
 
+from mmtune.errors import InputError
 from mmtune.ops import Config
 from mmtune.ops.base import to_json
 from mmtune.ops.matmul.config import GRID
@@ -137,7 +138,12 @@ def _activation(keyword: object, fused: object) -> str | None:
     if keyword is not None and fused is not None:
         raise LeftAloneError("it has two activations")
     given = fused if keyword is None else keyword
-    return None if given is None else activation_name(given)
+    if given is None:
+        return None
+    try:
+        return activation_name(given)
+    except InputError as error:
+        raise LeftAloneError(error.cause) from None
 
 
 def _allowed_grid(program_config: Any) -> tuple[int, int] | None:
