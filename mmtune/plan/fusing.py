@@ -5,10 +5,13 @@ import math
 from mmtune import ops
 from mmtune.errors import InputError, NoConfigError
 from mmtune.ops import fused
+from mmtune.ops.calls import OUT
 from mmtune.ops.matmul import Problem
+from mmtune.plan import placement as placing
 from mmtune.plan.collectives import Collective, Kind
 from mmtune.plan.product import Product
 from mmtune.plan.split import Split
+from mmtune.plan.steps import Local, Steps
 from mmtune.selector import picker, settings
 from mmtune.selector.decision import Decision
 
@@ -29,6 +32,17 @@ def measured_pick(product: Product, split: Split, local: Problem) -> Decision | 
     except NoConfigError:
         return None
     return decision if decision.basis == "measured" else None
+
+
+def write(steps: Steps, product: Product, split: Split, decision: Decision, a: Local, b: Local) -> Local:
+    """Add the step of a fused op's pick."""
+    problem: fused.Problem = decision.problem
+    a = steps.reshaped(a, (1, 1, *a.shape[-2:]))
+    b = steps.reshaped(b, (1, 1, *b.shape[-2:]))
+    steps.add(fused.lines(problem, decision.chip, decision.config, a.variable, b.variable))
+    steps.end_step(problem.kind, decision.measurement["time_ns"], measured=True)
+    shape = placing.even_share(product.shape, split.out, steps.mesh.shape)
+    return steps.reshaped(Local(OUT, OUT, (1, 1, *shape[-2:]), split.local_out_dtype), shape)
 
 
 def _fused_problem(product: Product, split: Split, local: Problem) -> fused.Problem | None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 from mmtune.ops.calls import Expression
 from mmtune.ops.dtypes import DType
@@ -54,6 +54,13 @@ class Compute:
     throttle_level: int = 0
 
 
+class WeightForm(NamedTuple):
+    """The part of a host weight's form on the device that a plan is free to choose."""
+
+    placement: Placement
+    memory: Memory
+
+
 @dataclass(frozen=True)
 class Request:
     """One call of `mmtune.matmul`. docs/runtime.md says what each keyword means."""
@@ -77,6 +84,8 @@ class Request:
     max_error: float | None = None
     torch_dtype: str = ""
     """If the result goes back to the host, its dtype there, such as "bfloat16"."""
+    weight_form: WeightForm | None = None
+    """How a host weight already lies on the device, if the plan must use that copy."""
     keeps_shapes: bool = False
     """The operands are already as `ttnn.matmul` takes them, and are neither reshaped nor swapped.
 

@@ -4,13 +4,12 @@ import math
 from dataclasses import dataclass, replace
 
 from mmtune.errors import AccuracyError
-from mmtune.ops import fused
 from mmtune.ops.calls import DEVICE, OUT, Line, Method, Variable, call
 from mmtune.ops.matmul import Problem, launch
 from mmtune.ops.matmul.config import as_computed
 from mmtune.ops.matmul.launch import IN_DRAM
 from mmtune.ops.tensors import Memory
-from mmtune.plan import collectives, limits, transfers
+from mmtune.plan import collectives, fusing, limits, transfers
 from mmtune.plan import placement as placing
 from mmtune.plan.chooser import Chooser
 from mmtune.plan.placement import ONE_CHIP, Placement
@@ -83,7 +82,7 @@ class Writer:
         bias = operands.get("bias")
         if self.strategy.fused:
             decision = self.strategy.fused
-            out = self._fused(decision, operands["a"], operands["b"])
+            out = fusing.write(self.steps, product, self.split, decision, operands["a"], operands["b"])
         else:
             out, decision = self._multiplied(operands["a"], operands["b"], None if self.split.finishes_late else bias)
             out = self._summed(out, decision)
@@ -209,15 +208,6 @@ class Writer:
             parts = collectives.safe_sums(each, self.mesh.shape, in_fp32)
             out = collectives.write(self.steps, "out", out, parts, self.chooser.collective)
         return out
-
-    def _fused(self, decision: Decision, a: Local, b: Local) -> Local:
-        problem: fused.Problem = decision.problem
-        a = self.steps.reshaped(a, (1, 1, *a.shape[-2:]))
-        b = self.steps.reshaped(b, (1, 1, *b.shape[-2:]))
-        self.steps.add(fused.lines(problem, decision.chip, decision.config, a.variable, b.variable))
-        self.steps.end_step(problem.kind, decision.measurement["time_ns"], measured=True)
-        shape = placing.even_share(self.product.shape, self.split.out, self.mesh.shape)
-        return self.steps.reshaped(Local(OUT, OUT, (1, 1, *shape[-2:]), self.split.local_out_dtype), shape)
 
     def _named_placements(self) -> dict[str, str]:
         letters = {
