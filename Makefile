@@ -5,7 +5,7 @@ READY := $(VENV)/.ready
 export PYTHON
 
 .PHONY: setup lock demo test lint bench artifacts audit retrain card-check test-sim cpu-demo test-host test-old-ttnn
-.PHONY: audit-values error-data error-model
+.PHONY: test-pins audit-values error-data error-model
 
 setup: $(READY)
 
@@ -47,6 +47,10 @@ test-on-%: $(READY)
 
 test-mesh-%: $(READY)
 	$(BIN)/pytest -q -m mesh $(join --board= --mesh= --fabric=,$(subst -, ,$*))
+
+# The loader against the runtime, on every problem of every shipped spec. `make test` takes a few of each.
+test-pins: $(READY)
+	ALL_PINS=1 $(BIN)/pytest -q tests/test_pins.py -k without_mmtune --board $(or $(BOARD),p150)
 
 # The runtime on the oldest ttnn that it supports, in an environment of its own.
 test-old-ttnn:

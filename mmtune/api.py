@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 from mmtune.errors import InputError, ShapeError
+from mmtune.ops import traces
 from mmtune.ops.calls import Variable
 from mmtune.ops.matmul.problem import checked_max_error
 from mmtune.ops.types import AnyTensor, ComputeKernelConfig, DataType, Device, MemoryConfig, Tensor
@@ -115,12 +116,18 @@ def advise(input: AnyTensor, other: AnyTensor, **keywords: Any) -> list[Advice]:
     return advice.for_plan(call.request, call.usual.plan)
 
 
-def place(weight: AnyTensor, *, like: AnyTensor, **keywords: Any) -> Tensor:
-    """Upload a host weight now, as `matmul(like, weight, **keywords)` would, and return it for use with `matmul`."""
-    call, device = planned(like, weight, **keywords)
+def place(weight: AnyTensor, *, like: AnyTensor, extra_copy: bool = False, **keywords: Any) -> Tensor:
+    """Upload a host weight now, as `matmul(like, weight, **keywords)` would, and return it for use with `matmul`.
+
+    With `extra_copy`, a weight that is already held in a layout for other calls also gets the best one for this call.
+    """
+    call, device = planned(like, weight, extra_copy=extra_copy, **keywords)
     plan = call.usual.plan
     if plan.strategy is None:
         raise InputError("an empty weight has nothing to place")
+    uploader = call.usual.uploaders.get("b")
+    if uploader and traces.exists(device) and not weights.is_held(weight, uploader, device):
+        raise traces.TraceError("a trace exists, and its replay could overwrite a new weight; place weights before it")
     call.usual.on_device("bias", operands.with_a_dim(_detached(keywords.get("bias"))), device, keep=True)
     uploaded = call.usual.on_device("b", _detached(weight), device, keep=True)
     given = plan.uploads["b"].placed if "b" in plan.uploads else Variable("b")
@@ -155,13 +162,16 @@ def planned(
     out: AnyTensor = None,
     device: Device = None,
     max_error: float | None = None,
+    extra_copy: bool = False,
     **keywords: Any,
 ) -> tuple[Call, Device]:
     """Return the planned call for `matmul`'s arguments, and its device."""
     if is_torch(a) and is_torch(b):
         a, b, bias = map(operands.autocast, (a, b, bias))
     check_unset({name: keywords.pop(name) for name in TTNN_ONLY if name in keywords})
-    return product.find(a, b, bias, Keywords(max_error=checked_max_error(max_error), **keywords), device, out)
+    return product.find(
+        a, b, bias, Keywords(max_error=checked_max_error(max_error), **keywords), device, out, extra_copy
+    )
 
 
 def _is_k_by_n(weight: Shape, input: Shape) -> bool:

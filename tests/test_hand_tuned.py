@@ -20,7 +20,7 @@ from mmtune.ops.base import to_json
 from mmtune.ops.chip import BOARDS, chip_of
 from mmtune.ops.matmul import Problem
 from mmtune.runtime import record
-from mmtune.selector import incumbent, picker, settings
+from mmtune.selector import incumbent, picker, pins, settings
 from mmtune.sweep import spec
 
 EXAMPLES = ROOT / "examples/hand_tuned"
@@ -228,6 +228,11 @@ def test_run_overrides_and_writes_its_summary_and_a_sweep_times_the_recorded_con
     assert sorted(map(json.loads, timed["config"]), key=str) == sorted(
         (dict(sorted(config.items())) for config in recorded), key=str
     )
+
+    assert cli("pin", tmp_path / "vit.toml", "--board", "n150", "--out", tmp_path / "picks.json")[0] == 0
+    pinned = [pin.config for pin in pins.read(tmp_path / "picks.json").pins.values()]
+    ran = [site["pick"] if site["tuned"] else site["own_config"] for site in report["sites"]]
+    assert sorted(map(to_json, pinned)) == sorted(map(to_json, ran))
 
     (tmp_path / "notes.json").write_text('{"mine": 1}')
     code, _, error = cli("run", "--json", tmp_path / "notes.json", "--", sys.executable)

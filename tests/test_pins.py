@@ -315,12 +315,17 @@ def case_of(p):
     return case
 
 
+def says_where_its_shards_lie(p):
+    return all(memory.row or memory.column or not memory.sharded for memory in (p.a, p.b, p.out))
+
+
 def as_the_runtime(a, b, bias=None, **keywords):
-    """Run a call. A pin never swaps the operands, so where `mmtune.matmul` would, run it as `patched()` does."""
+    """Run a call. A pin never swaps or stacks operands, so where `mmtune.matmul` would, run it as `patched()` does."""
     from mmtune.api import planned
 
     call, device = planned(a, b, bias=bias, **keywords)
-    if call.usual.plan.strategy.route.swapped:
+    route = call.usual.plan.strategy.route
+    if route.swapped or route.folded:
         call, device = planned(a, b, bias=bias, as_ttnn=True, **keywords)
     return call.run(a, b, bias, device)
 
@@ -341,7 +346,7 @@ def test_without_mmtune_the_loader_makes_the_runtimes_calls(ttnn, device, board,
     as_called = [
         whole if problem.out.cores else replace(whole, out_mem=problem.out_mem)
         for problem in problems
-        if (whole := MATMUL.concrete(problem, chip)) in pinned
+        if (whole := MATMUL.concrete(problem, chip)) in pinned and says_where_its_shards_lie(whole)
     ]
     expected = {}
     for problem in as_called:

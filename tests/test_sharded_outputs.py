@@ -215,3 +215,10 @@ def test_each_chips_part_gets_the_shards_of_the_plain_call_on_it(ttnn, device):
     for bias in (None, weight[0, 0]):
         out = mmtune.matmul(a, weight, bias=bias, out_placement=-1, **keywords_of(ttnn, local))
         assert out.memory_config() == plain
+
+
+def test_block_shards_are_never_settled_on_a_ragged_grid():
+    problem = Problem(220, 784, 89, 5, 5, transpose_b=True, core_grid="7x3", out_mem="l1_block")
+    shards = MATMUL.concrete(problem, BOARDS["p150"]).out
+    assert shards.row
+    assert shards.cores % shards.row == 0

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import mmtune
+from mmtune.errors import FallbackError, FallbackWarning
 from mmtune.ops import resources
 
 pytestmark = pytest.mark.device
@@ -135,7 +136,7 @@ def test_dtype_is_kept_and_decode_weights_are_sharded_where_that_wins(ttnn, devi
     interleaved = mmtune.explain(decode, ttnn.to_memory_config(placed, ttnn.DRAM_MEMORY_CONFIG))
     assert decision.predicted_ns <= interleaved.predicted_ns
     assert not MATMUL.broken_rules(decision.problem, chip_of(device), decision.config)
-    assert not mmtune.place(w, like=torch.ones(2048, 2048).bfloat16(), device=device).is_sharded()
+    assert not mmtune.place(w.clone(), like=torch.ones(2048, 2048).bfloat16(), device=device).is_sharded()
     host = ttnn.from_torch(w, ttnn.bfloat4_b, layout=ttnn.TILE_LAYOUT)
     assert mmtune.place(host, like=decode) is mmtune.place(host, like=decode)
     assert mmtune.place(host, like=decode).dtype == ttnn.bfloat4_b
@@ -148,8 +149,13 @@ def test_memory_is_bounded_and_freed_with_the_host_tensor(ttnn, device, monkeypa
     mmtune.matmul(x, weights[0])
     one = used_dram(ttnn, device) - start
     monkeypatch.setenv("MMTUNE_WEIGHT_CACHE_MB", "3.5")
-    for index in range(6):
+    for index in range(3):
         mmtune.matmul(x, weights[index])
+    with pytest.raises(FallbackError, match="evicted"):
+        mmtune.matmul(x, weights[3])
+    monkeypatch.delenv("MMTUNE_STRICT")
+    with pytest.warns(FallbackWarning, match="MMTUNE_WEIGHT_CACHE_MB"):
+        mmtune.matmul(x, weights[3])
     assert used_dram(ttnn, device) - start == 3 * one > 0
     del weights
     assert used_dram(ttnn, device) == start

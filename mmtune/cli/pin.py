@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,9 +14,9 @@ from mmtune.cli import pin_entry
 from mmtune.cli.common import ArtifactFile, Board, progress, say
 from mmtune.errors import InputError, NoConfigError, unknown
 from mmtune.files import check_output, write_atomically
-from mmtune.ops import Chip
+from mmtune.ops import Chip, Config, Op
 from mmtune.ops.chip import BOARDS, board_named
-from mmtune.selector import picker, pins, settings
+from mmtune.selector import incumbent, picker, pins, settings
 from mmtune.selector.artifact import Artifact, hardware_of
 from mmtune.selector.decision import Decision
 from mmtune.selector.pins import Data, Pin, PinFile
@@ -81,10 +82,28 @@ def picks_for(spec: "Spec", chip: Chip, artifact: Artifact | None) -> dict[Any, 
     for given in progress(spec.problems, "problems decided", len(spec.problems)):
         try:
             problem = op.concrete(given, chip)
-            picks[problem] = picker.decide(op, problem, op.loaded(problem, chip), artifact, obeys_pins=False)
+            picks[problem] = _pick(op, problem, op.loaded(problem, chip), artifact, spec.incumbents.get(given, []))
         except (InputError, NoConfigError) as error:
             say(f"{given} is left out: {error}")
     return picks
+
+
+def _pick(op: Op[Any], problem: Any, chip: Chip, artifact: Artifact | None, own_configs: list[Config]) -> Decision:
+    """Decide a problem. If the recorded program has configs for it, the best of those stays unless it is beaten."""
+    decision = picker.decide(op, problem, chip, artifact, obeys_pins=False)
+    if not own_configs:
+        return decision
+    model = artifact or settings.artifact_for(op.name, chip.arch)
+    assert model is not None
+    own = min((incumbent.modelled(decision, each, model) for each in own_configs), key=attrgetter("predicted_ns"))
+    decision = picker.decide(op, problem, chip, artifact, error_limit=own.error_limit, obeys_pins=False)
+    verdict = incumbent.judge(decision, own)
+    if verdict.replaces or decision.config == own.config:
+        return decision
+    if fault := picker.fault_of(op, problem, chip, model, own.config):
+        raise InputError(f"{verdict.reason}, but the program's own config {fault}", "keep passing that config")
+    kept = picker.judge(op, problem, chip, model, own.config)
+    return replace(kept, basis="predicted", reason=f"it is the program's own config, and {verdict.reason}")
 
 
 def calls_of(spec: "Spec", chip: Chip) -> dict[Any, int]:

@@ -99,7 +99,7 @@ def differentiable(
     trained = [tensor for tensor in (b, bias) if getattr(tensor, "requires_grad", False)]
     if not torch._C._are_functorch_transforms_active():  # Their tensors have no storage.
         for tensor in trained:
-            weights.invalidate(tensor, keep_pinned=True)
+            weights.invalidate(tensor, keep_traced=True)
     out = _Product.apply(torch.atleast_2d(a), torch.atleast_2d(b), bias, _Settings(of_matrices, device, not trained))
     if a.dim() == 1:
         out = out.squeeze(-2)

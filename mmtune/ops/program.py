@@ -7,7 +7,7 @@ from itertools import cycle
 from operator import itemgetter
 from typing import Any, TypeAlias
 
-from mmtune.ops import resources
+from mmtune.ops import resources, traces
 from mmtune.ops.calls import (
     DEVICE,
     OUT,
@@ -164,6 +164,11 @@ def _kept(kept: Kept) -> Evaluator:
         device = variables[DEVICE.name]
 
         def make_copies() -> Iterator[object]:
+            if traces.exists(device):
+                raise traces.TraceError(
+                    "this call needs semaphores or buffers that last, and a trace's replay could overwrite any that "
+                    f"were made now; {traces.WHAT_TO_DO}"
+                )
             copies = [make(variables) for _ in range(kept.copies)]
             ttnn.synchronize_device(device)  # Every chip has them before any chip uses them.
             return cycle(copies)

@@ -16,6 +16,14 @@ _lock = threading.RLock()
 
 def kept(device: Device, name: Hashable, make: Callable[[], T]) -> T:
     """Return the thing of this name, which is made once for each opening of the device."""
+    try:  # A warm call takes no lock.
+        found: T = by_device[device.id()][name]
+    except KeyError:
+        return _made(device, name, make)
+    return found
+
+
+def _made(device: Device, name: Hashable, make: Callable[[], T]) -> T:
     with _lock:
         _watch_closing()
         things = by_device.setdefault(device.id(), {})

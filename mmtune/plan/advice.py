@@ -10,23 +10,24 @@ from mmtune import ops
 from mmtune.errors import InputError, NoConfigError
 from mmtune.ops import Chip, calls
 from mmtune.ops.matmul import Problem, accuracy, launch
-from mmtune.ops.matmul.hazards import too_wide_for_dram_shards
+from mmtune.ops.matmul.hazards import WORMHOLE_MAX_DRAM_SHARDED_N, too_wide_for_dram_shards
 from mmtune.ops.matmul.l1 import operand_bytes
 from mmtune.ops.matmul.problem import FIDELITIES
-from mmtune.ops.table import divisors
+from mmtune.ops.table import ceil_div, divisors
 from mmtune.ops.tensors import DRAM, TILE, memory_named
 from mmtune.plan import placement as placing
 from mmtune.plan import planner, tensor_plans
 from mmtune.plan.placement import COLUMNS, REPLICATE, ROWS, AxisPlacement
 from mmtune.plan.product import product_of
 from mmtune.plan.request import Request, Source
-from mmtune.plan.steps import copy_ns
+from mmtune.plan.steps import copy_ns, tensor_bytes
 from mmtune.plan.writer import Plan
 from mmtune.selector import picker
 from mmtune.selector.decision import Decision
 
 MIN_GAIN = 0.1
 """Gains below this are within the model's error, and go unsaid."""
+_DEVICE_PIECE = "ttnn.to_memory_config(b[..., {columns}], {memory})"
 _LOWER_DTYPE = {"FLOAT32": "BFLOAT16", "BFLOAT16": "BFLOAT8_B", "BFLOAT8_B": "BFLOAT4_B"}
 
 
@@ -81,7 +82,37 @@ def for_chip(p: Problem, chip: Chip, fixed: Collection[str] = (), operands_loade
             best[kind] = Advice(change, before, after, conversion, code)
             if kind in ("dtype", "fidelity"):
                 best[kind] = _with_errors(best[kind], now, then)
+    if "b" not in fixed:
+        best |= _in_pieces(p, chip, before, _DEVICE_PIECE)
     return sorted(best.values(), key=lambda advice: (advice.changes_result, advice.after_ns))
+
+
+def _in_pieces(p: Problem, chip: Chip, before_ns: float, piece_code: str) -> dict[str, Advice]:
+    """Advise cutting a weight that is too wide for DRAM shards, such as an LLM's head, into pieces that are not."""
+    is_plain = p.batch == 1 and not (p.bias or p.transpose_b or p.b.sharded or p.out.sharded)
+    if not is_plain or not too_wide_for_dram_shards(p.Nt, chip):
+        return {}
+    op = ops.get("matmul")
+    count = ceil_div(p.N, WORMHOLE_MAX_DRAM_SHARDED_N)
+    width = TILE * ceil_div(p.Nt, count)
+    try:
+        piece = op.concrete(replace(p, N=width, b_mem="dram_width"), chip)
+        piece_ns = picker.decide(op, piece, op.loaded(piece, chip)).predicted_ns
+    except (InputError, NoConfigError):
+        return {}
+    after_ns = count * piece_ns + copy_ns(chip, p.rows * p.Nt * p.tile_bytes.out)  # The second term is the concat.
+    if after_ns >= (1 - MIN_GAIN) * before_ns:
+        return {}
+
+    cut = piece_code.format(columns=f"start : min(start + {width}, {p.N})", memory=piece.b.code())
+    product = _call(p).removeprefix("out = ").replace("(a, b", "(a, piece", 1)
+    lines = [
+        f"pieces = [{cut} for start in range(0, {p.N}, {width})]",
+        f"out = ttnn.concat([{product} for piece in pieces], dim=-1)",
+    ]
+    conversion_ns = 2 * copy_ns(chip, p.Kt * p.Nt * p.tile_bytes.b)
+    change = f"cut B into {count} pieces that can each be sharded over the DRAM banks"
+    return {"pieces": Advice(change, before_ns, after_ns, conversion_ns, "\n".join(lines))}
 
 
 def _with_errors(advice: Advice, now: Decision, then: Decision) -> Advice:
@@ -173,13 +204,20 @@ def for_plan(request: Request, plan: Plan) -> list[Advice]:
         fixed = ["a", "b", "out"]
     else:
         fixed = [each.name for each in (product.a, product.b) if each.is_whole_on_host]
-    return for_chip(plan.decision.problem, plan.decision.chip, fixed, operands_loaded=True)
+    problem = plan.decision.problem
+    found = for_chip(problem, plan.decision.chip, fixed, operands_loaded=True)
+    if fixed == ["b"] and request.b.source is Source.TORCH:
+        keeps = f"weight_dtype=ttnn.{problem.b_dtype.lower()}"
+        cut = "b[..., {columns}, :].mT" if request.transpose_b else "b[..., {columns}]"
+        piece_code = f"mmtune.place({cut}, like=a, {keeps})"
+        found = [*_in_pieces(problem, plan.decision.chip, plan.decision.predicted_ns, piece_code).values(), *found]
+    return found
 
 
 def for_mesh(request: Request) -> list[Advice]:
     """Advise another placement of B, which is usually a weight, or of the result. A's is taken as given."""
     before_ns = planner.best(request).decision.predicted_ns
-    found = _other_placement_of_b(request, before_ns)
+    found = _other_placement_of_b(request, before_ns) + _padded_columns(request, before_ns)
     if request.out_placement is not None:
         left_sharded = replace(request, out_placement=None)
         found.append(Advice("leave the result sharded", before_ns, _time_ns(left_sharded), 0, _mesh_call(left_sharded)))
@@ -213,6 +251,38 @@ def _other_placement_of_b(request: Request, before_ns: float) -> list[Advice]:
     return [Advice(f"place B as {words}", before_ns, times_ns[best], conversion_ns, code)]
 
 
+def _padded_columns(request: Request, before_ns: float) -> list[Advice]:
+    """Advise padding a weight whose columns don't divide among the chips, so that each chip takes a share of them."""
+    b = request.b
+    chips = math.prod(request.mesh.shape)
+    if len(b.shape) < 2 or request.bias or request.out_placement or request.out_memory.sharded:
+        return []
+    dim = -2 if request.transpose_b else -1
+    columns = b.shape[dim]
+    if columns % chips == 0 or placing.is_sharded(b.placement) or b.source is Source.TTNN_ON_HOST:
+        return []
+    padded = chips * TILE * ceil_div(columns, chips * TILE)
+    shape = list(b.shape)
+    shape[dim] = padded
+    zeros = padded - columns
+
+    if b.source is Source.TORCH:
+        wider = replace(b, shape=tuple(shape))
+        amounts = (0, 0, 0, zeros) if request.transpose_b else (0, zeros)
+        lines = ["import torch", f"b = torch.nn.functional.pad(b, {amounts})"]
+        conversion_ns = 0.0
+    else:
+        placement = tuple(placing.Shard(dim) if size > 1 else REPLICATE for size in request.mesh.shape)
+        wider = replace(b, shape=tuple(shape), placement=placement)
+        pairs = [(0, size - old) for size, old in zip(shape, b.shape, strict=True)]
+        lines = [f"b = mmtune.redistribute(ttnn.pad(b, {pairs}, 0.0), {placing.as_argument(placement)})"]
+        conversion_ns = 2 * copy_ns(request.mesh.chip, tensor_bytes(b.shape, b.dtype))
+    more = [f"weight_dtype=ttnn.{request.weight_dtype.lower()}"] if request.weight_dtype else []
+    code = "\n".join([*lines, _mesh_call(request, *more)])
+    change = f"pad N from {columns:,} to {padded:,} so that the chips share it, and ignore the last {zeros} columns"
+    return [Advice(change, before_ns, _time_ns(replace(request, b=wider)), conversion_ns, code)]
+
+
 def _time_ns(request: Request) -> float:
     try:
         return planner.best(request).decision.predicted_ns
@@ -220,7 +290,7 @@ def _time_ns(request: Request) -> float:
         return math.inf
 
 
-def _mesh_call(request: Request) -> str:
+def _mesh_call(request: Request, *more: str) -> str:
     """Write the request as a call. Only the problem's keywords are read, so its sizes don't matter."""
     keywords = request.problem(
         1,
@@ -236,5 +306,5 @@ def _mesh_call(request: Request) -> str:
         activation=request.activation,
     )
     if request.out_placement is None:
-        return _call(keywords)
-    return _call(keywords, f"out_placement={placing.as_argument(request.out_placement)}")
+        return _call(keywords, *more)
+    return _call(keywords, f"out_placement={placing.as_argument(request.out_placement)}", *more)

@@ -12,15 +12,20 @@ from mmtune.ops.tensors import memory_named
 from mmtune.plan import collectives, empty, fusing, limits
 from mmtune.plan import placement as placing
 from mmtune.plan.chooser import Chooser
+from mmtune.plan.placement import REPLICATE
 from mmtune.plan.product import Product, product_of
 from mmtune.plan.request import Request
 from mmtune.plan.shapes import Route, Side, routes
 from mmtune.plan.split import Split, splits
+from mmtune.plan.steps import tensor_bytes
 from mmtune.plan.writer import Plan, Strategy, Writer
 from mmtune.selector.picker import NEARLY_AS_ACCURATE
 
 SHARDED_WEIGHT_MARGIN = 0.03
 """DRAM-sharded weights suit decode alone, so their matmul must win by this much."""
+REPLICATED_WEIGHT_MARGIN = 0.25
+"""A weight that every chip holds whole takes much memory, and would be slow in decode, so it must win by this much."""
+LARGE_WEIGHT_BYTES = 2**22
 
 
 def best(request: Request) -> Plan:
@@ -41,6 +46,8 @@ def plans(request: Request) -> list[Plan]:
     best_error = math.inf
     why_none = ""  # An exception that was kept here would keep the caller's frames, and so its tensors.
     for split in splits(product):
+        if request.weight_form and split.shares["b"].placement != request.weight_form.placement:
+            continue
         try:
             found += _plans_with(product, split, chooser)
         except AccuracyError as error:
@@ -51,7 +58,18 @@ def plans(request: Request) -> list[Plan]:
         raise NoConfigError(why_none) if why_none else InputError(collectives.NO_FABRIC)
     if all(plan.over_budget for plan in found):
         found = _most_accurate(product, found, best_error)
-    return sorted(found, key=lambda plan: (plan.over_budget, plan.widens, plan.decision.predicted_ns))
+    return sorted(found, key=lambda plan: (plan.over_budget, plan.widens, _cost_ns(product, plan)))
+
+
+def _cost_ns(product: Product, plan: Plan) -> float:
+    """Return the time that plans are ordered by. A kept weight that lies whole on several chips counts against one."""
+    b = product.b
+    is_large = tensor_bytes(b.shape, b.dtype) >= LARGE_WEIGHT_BYTES
+    if plan.strategy is None or not (b.is_whole_on_host and is_large) or product.a.is_whole_on_host:
+        return plan.decision.predicted_ns
+    axes = zip(plan.strategy.split.shares["b"].placement, product.request.mesh.shape, strict=True)
+    copies = math.prod(chips for placement, chips in axes if placement == REPLICATE)
+    return plan.decision.predicted_ns * (1 + REPLICATED_WEIGHT_MARGIN * (1 - 1 / copies))
 
 
 def rewritten(request: Request, plan: Plan, chooser: Chooser) -> Plan:
@@ -82,15 +100,18 @@ def _routes(product: Product, split: Split) -> Iterator[Route]:
     # transposing a block float would round it again.
     has_block_floats = product.a.dtype.is_block_float or product.out_dtype.is_block_float
     may_swap = product.a.dtype == product.b.dtype and not (product.bias or has_block_floats or product.has_other_tiles)
-    return routes(a.shape, b.shape, product.a.transposed, may_swap)
+    may_fold = not (has_block_floats or product.has_other_tiles)
+    return routes(a.shape, b.shape, product.a.transposed, may_swap, may_fold)
 
 
 def _with_the_faster_weight_layout(product: Product, strategy: Strategy, chooser: Chooser) -> Plan:
     """Write the plan with a host weight interleaved, or width-sharded over the DRAM banks if that clearly wins."""
-    interleaved = Writer(product, strategy, chooser).write()
-    problem: Problem = interleaved.decision.problem
     route = strategy.route
     is_free = product.b.is_whole_on_host and route.b.view == route.b.shape and not route.swapped
+    if (form := product.request.weight_form) and is_free:
+        return Writer(product, replace(strategy, weight_memory=form.memory), chooser).write()
+    interleaved = Writer(product, strategy, chooser).write()
+    problem: Problem = interleaved.decision.problem
     suits_shards = problem.rows == 1 and not problem.transpose_b and not product.has_other_tiles
     if not (is_free and suits_shards) or too_wide_for_dram_shards(problem.Nt, chooser.chip):
         return interleaved

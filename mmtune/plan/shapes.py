@@ -6,10 +6,12 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from mmtune.errors import ShapeError
-from mmtune.ops.tensors import TILE
+from mmtune.ops.tensors import TILE, tiles
 
 Shape = tuple[int, ...]
 MAX_TTNN_RANK = 4
+FOLDED_SHARE = 0.6
+"""Stacking a batch is tried only if it leaves at most this share of the tiles, since the reshapes are not free."""
 
 
 def matrix(shape: Shape, transposed: bool) -> Shape:
@@ -83,9 +85,11 @@ class Route(NamedTuple):
     b: Side
     swapped: bool = False
     """The transposed problem is solved: B^T A^T, whose batch then folds into M."""
+    folded: bool = False
+    """A's matrices are stacked into one, although their rows don't fill whole tiles, so both A and the result move."""
 
 
-def routes(a: Shape, b: Shape, transpose_a: bool, may_swap: bool) -> Iterator[Route]:
+def routes(a: Shape, b: Shape, transpose_a: bool, may_swap: bool, may_fold: bool) -> Iterator[Route]:
     """Yield the ways to run a broadcast. Repeating an operand is the last resort."""
     a_batch, b_batch = batches(a, b)
     has_one_a = math.prod(a_batch) == 1
@@ -100,6 +104,16 @@ def routes(a: Shape, b: Shape, transpose_a: bool, may_swap: bool) -> Iterator[Ro
         yield _by_repeating(a, b, transpose_a)
     if may_swap and has_one_a and not has_one_b:
         yield Route(Side(view=a, repeats=(), shape=a[-2:]), Side.with_one_batch_dim(b), swapped=True)
+    if may_fold and broadcasts_b and len(a) <= MAX_TTNN_RANK and not transpose_a and _is_mostly_padding(a):
+        stacked = (*(1 for _ in a_batch), math.prod(a[:-1]), a[-1])
+        yield Route(Side(view=a, repeats=(), shape=stacked), Side.unchanged(b), folded=True)
+
+
+def _is_mostly_padding(a: Shape) -> bool:
+    """Tell whether a batch of matrices would fit in far fewer tiles as one matrix, as one token for each user does."""
+    *batch, height, _ = a
+    count = math.prod(batch)
+    return tiles(count * height) <= FOLDED_SHARE * count * tiles(height)
 
 
 def _by_repeating(a: Shape, b: Shape, transpose_a: bool) -> Route:

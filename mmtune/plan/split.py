@@ -56,11 +56,11 @@ def splits(product: Product) -> Iterator[Split]:
         ends_by_axis = [whole_results if role == PARTIAL else [role] for role in roles]
         for out in [asked] if asked else itertools.product(*ends_by_axis):
             split = _split(product, roles, out)
-            if split and (mesh.fabric or not _needs_fabric(split)):
+            if split and (mesh.fabric or not needs_fabric(split)):
                 yield split
 
 
-def _needs_fabric(split: Split) -> bool:
+def needs_fabric(split: Split) -> bool:
     before = [each for share in split.shares.values() for each in share.collectives]
     return collectives.need_fabric(before + split.out_collectives)
 

@@ -72,7 +72,7 @@ class Writer:
         is_followed = self.split.out_collectives or self.split.finishes_late or strategy.fused
         self.writes_the_result = not (self.is_reshaped or is_followed or product.unbiased_shape != product.shape)
         """The matmul writes the result where the caller wants it."""
-        is_one_matmul = self.mesh.shape == ONE_CHIP and not self.split.finishes_late and not route.swapped
+        is_one_matmul = self.mesh.shape == ONE_CHIP and not (self.split.finishes_late or route.swapped or route.folded)
         self.budget = None if is_one_matmul or product.has_other_tiles else chooser.budget(product)
         """None if the local matmul's own budget is the whole product's."""
 

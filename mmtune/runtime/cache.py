@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import ttnn
 
-from mmtune.ops import resources
+from mmtune.ops import resources, traces
 from mmtune.ops.chip import lowest_allocation
-from mmtune.ops.types import AnyTensor, Device
+from mmtune.ops.types import AnyTensor, Device, Tensor
 from mmtune.plan.placement import ONE_CHIP, Mesh
 from mmtune.runtime import capture, mesh, operands
 from mmtune.runtime.call import Call
@@ -29,6 +29,7 @@ _memory_view = ttnn._ttnn.device.GetMemoryView  # `ttnn.get_memory_view` only ca
 _clock = count()
 _lock = threading.Lock()
 capture.watch()
+traces.watch()
 
 
 class Key(NamedTuple):
@@ -121,9 +122,11 @@ def planned(a: AnyTensor, b: AnyTensor, bias: AnyTensor, keywords: Keywords, dev
 
 
 def run_if_known(a: AnyTensor, b: AnyTensor, bias: AnyTensor, keywords_key: Hashable) -> AnyTensor | None:
-    """Run a call on device tensors whose signature is in the cache, or else return None. This is the warm path."""
-    if type(a) is not _TENSOR or type(b) is not _TENSOR or (device := a.device()) is None or b.device() is None:
+    """Run a call on a device tensor whose signature is in the cache, or else return None. This is the warm path."""
+    if type(a) is not _TENSOR or (device := a.device()) is None:
         return None
+    if type(b) is not _TENSOR or b.device() is None:
+        return _run_with_host_operands(a, b, bias, keywords_key, device)
     if bias is None:
         bias_volume = None
     elif type(bias) is _TENSOR and bias.device() is not None:
@@ -149,6 +152,25 @@ def run_if_known(a: AnyTensor, b: AnyTensor, bias: AnyTensor, keywords_key: Hash
             free_bytes = lowest_allocation(view)
         run = entry.call.by_free_l1.get(free_bytes) or entry.call.run
         return run(a, b, bias, device, True)
+    return None
+
+
+def _run_with_host_operands(
+    a: Tensor, b: AnyTensor, bias: AnyTensor, keywords_key: Hashable, device: Device
+) -> AnyTensor | None:
+    """Do as `run_if_known` for a torch weight, with a torch bias of one or more dims, or with none."""
+    if not operands.is_torch(b) or not (bias is None or (operands.is_torch(bias) and bias.dim())):
+        return None
+    try:
+        cache = resources.by_device[device.id()][NAME]
+        entries = cache.entries[a.logical_volume(), _summary(b), _summary(bias), keywords_key]
+    except KeyError:
+        return None
+    for entry in entries:
+        topologies = entry.specs.topologies
+        if a.spec == entry.specs.a and (topologies is None or topologies[0] == a.tensor_topology()):
+            entry.last_used = next(_clock)
+            return entry.call.for_weight(b, device).run(a, b, bias, device)
     return None
 
 

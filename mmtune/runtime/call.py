@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from mmtune import ops
-from mmtune.errors import NoConfigError, first_line
-from mmtune.ops import Chip, Config
+from mmtune.errors import FallbackError, InputError, NoConfigError, first_line
+from mmtune.ops import Chip, Config, traces
 from mmtune.ops.calls import DEVICE, Variable
 from mmtune.ops.chip import free_l1_bytes
 from mmtune.ops.collective import SEMAPHORE_BYTES
@@ -17,7 +17,9 @@ from mmtune.ops.types import AnyTensor, Device
 from mmtune.plan import placement as placing
 from mmtune.plan import planner
 from mmtune.plan.chooser import Chooser
-from mmtune.plan.request import Operand, Request, Source
+from mmtune.plan.request import Operand, Request, Source, WeightForm
+from mmtune.plan.split import needs_fabric
+from mmtune.plan.transfers import Form
 from mmtune.plan.writer import Plan
 from mmtune.runtime import capture, record, weights
 from mmtune.selector import settings
@@ -38,27 +40,29 @@ class Runnable:
         self._record_to = settings.record_path() if records and plan.strategy and not plan.strategy.fused else None
         # Of two host operands the left one is the activation, which is not worth keeping.
         self._keeps_a = request.b.source is Source.DEVICE
-        self._uploads = {name: weights.Uploader(upload, request.mesh.shape) for name, upload in plan.uploads.items()}
+        self.uploaders = {name: weights.Uploader(upload, request.mesh.shape) for name, upload in plan.uploads.items()}
         inputs = [plan.uploads[name].placed if name in plan.uploads else Variable(name) for name in OPERAND_NAMES]
         self._program = program([line for step in plan.decision.steps for line in step.lines], [*inputs, DEVICE])
 
     def entry_point(self) -> Callable[..., AnyTensor]:
         """Return `run`, or the program itself if there is nothing else to do."""
-        return self.run if self._uploads or self._record_to else self._program
+        return self.run if self.uploaders or self._record_to else self._program
 
     def run(self, a: AnyTensor, b: AnyTensor, bias: AnyTensor, device: Device, keep: bool) -> AnyTensor:
         if self._record_to:
             record.count(self._record_to, "matmul", self.plan.decision.problem)
-        a = self.on_device("a", a, device, keep and self._keeps_a)
+        if "a" in self.uploaders:
+            a = self.on_device("a", a, device, keep and self._keeps_a)
         b = self.on_device("b", b, device, keep)
-        bias = self.on_device("bias", bias, device, keep)
+        if bias is not None:
+            bias = self.on_device("bias", bias, device, keep)
         return self._program(a, b, bias, device)
 
     def on_device(self, name: str, tensor: AnyTensor, device: Device, keep: bool) -> AnyTensor:
         """Upload an operand if it is on the host. With `keep`, later calls use the same copy."""
-        if name not in self._uploads:
+        uploader = self.uploaders.get(name)
+        if uploader is None:
             return tensor
-        uploader = self._uploads[name]
         return weights.cached(tensor, uploader, device) if keep else uploader.upload(tensor, device)
 
 
@@ -72,6 +76,8 @@ class Call:
         chip = replace(request.mesh.chip, l1_bytes=room_bytes - self._reserved_bytes)
         self.request = replace(request, mesh=request.mesh._replace(chip=chip))
         self._records = records
+        self._total_l1_bytes = total_l1_bytes
+        self._by_weight_form: dict[Form, Call] = {}
         self._error_limit: float | None = None
         self.usual = Runnable(self.request, planner.best(self.request), records)
         self.latest = self.usual
@@ -93,6 +99,8 @@ class Call:
 
         self._tune(device)
         runnable = self.runnable(device, free_bytes)
+        if not runnable.has_run:
+            _warn_of_semaphores_beside_a_trace(runnable.plan, device)
         try:
             out = runnable.run(a, b, bias, device, keep)
         except RuntimeError as error:
@@ -102,6 +110,28 @@ class Call:
             out = runnable.run(a, b, bias, device, keep)
         self._remember(runnable, free_bytes, device)
         return out
+
+    def for_weight(self, b: AnyTensor, device: Device) -> "Call":
+        """Return the call that uses the copy of a host weight which the device already has, in whatever form."""
+        uploader = self.usual.uploaders.get("b")
+        form = uploader and weights.other_form(b, uploader, device)
+        if not form:
+            return self
+        with self._lock:
+            if form not in self._by_weight_form:
+                self._by_weight_form[form] = self._on_form(form) or self
+            return self._by_weight_form[form]
+
+    def _on_form(self, form: Form) -> "Call | None":
+        """Plan the same call, with the same result, on a weight in this form. Return None if that can't be done."""
+        request = replace(self.request, weight_form=WeightForm(form.placement, form.memory))
+        if request.mesh.shape != placing.ONE_CHIP and not request.torch_dtype:
+            request = replace(request, out_placement=self.usual.plan.placement)
+        try:
+            call = Call(request, self._total_l1_bytes, self._records)
+        except (NoConfigError, InputError):
+            return None
+        return call if call.usual.uploaders["b"].form == form else None
 
     def decision(self, device: Device) -> Decision:
         """Say what `run` would run now."""
@@ -186,7 +216,7 @@ class Call:
         Return False if no other config could help.
         """
         decision = failed.plan.decision
-        is_the_tensors_fault = "Out of Memory" in str(error) or isinstance(error, weights.UploadDuringCaptureError)
+        is_the_tensors_fault = "Out of Memory" in str(error) or isinstance(error, traces.TraceError | FallbackError)
         if is_the_tensors_fault or decision.predicted_error is None:
             return False
         cause = f"ttnn refused the {decision.family} pick: {first_line(error)}"
@@ -199,6 +229,15 @@ class Call:
             except NoConfigError:
                 return False
         return True
+
+
+def _warn_of_semaphores_beside_a_trace(plan: Plan, device: Device) -> None:
+    """ttnn's collectives make semaphores at their first run, and keep them. mmtune has no say in where they lie."""
+    if plan.strategy and needs_fabric(plan.strategy.split) and traces.exists(device):
+        settings.warn_once(
+            "a collective runs for the first time while a trace exists, so a replay could overwrite the semaphores "
+            f"that ttnn makes for it; {traces.WHAT_TO_DO}"
+        )
 
 
 def _operand_l1_bytes(request: Request) -> int:

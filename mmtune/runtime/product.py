@@ -12,13 +12,23 @@ from mmtune.runtime.keywords import Keywords
 
 
 def find(
-    a: AnyTensor, b: AnyTensor, bias: AnyTensor, keywords: Keywords, device: Device = None, out: AnyTensor = None
+    a: AnyTensor,
+    b: AnyTensor,
+    bias: AnyTensor,
+    keywords: Keywords,
+    device: Device = None,
+    out: AnyTensor = None,
+    extra_copy: bool = False,
 ) -> tuple[Call, Device]:
-    """Return the planned call for these arguments, and the device that it runs on."""
+    """Return the planned call for these arguments, and the device that it runs on.
+
+    It uses any copy of a host weight that is on the device, unless an `extra_copy` in its own best form is allowed.
+    """
     device = operands.device_of((a, b, bias), device)
     if isinstance(out, ttnn.Tensor):
         keywords = _to_match(out, keywords)
-    return cache.call_for(a, b, bias, keywords, device), device
+    call = cache.call_for(a, b, bias, keywords, device)
+    return (call if extra_copy else call.for_weight(b, device)), device
 
 
 def run(

@@ -6,32 +6,34 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import ttnn
 
 from mmtune.errors import InputError
-from mmtune.ops import resources
+from mmtune.ops import resources, traces
 from mmtune.ops.calls import DEVICE
 from mmtune.ops.program import program
-from mmtune.ops.types import AnyTensor, Device, Tensor, TorchTensor
+from mmtune.ops.traces import TraceError
+from mmtune.ops.types import AnyTensor, Device, Tensor
 from mmtune.plan.placement import even_share
 from mmtune.plan.shapes import Shape
 from mmtune.plan.steps import tensor_bytes
 from mmtune.plan.transfers import Form, Upload
 from mmtune.runtime import capture
+from mmtune.runtime.stamps import Stamp, Watcher
+from mmtune.selector import settings
 
 DEFAULT_SHARE_OF_DRAM = 0.75
-SAMPLE = 512
-UNVERSIONED_SAMPLE = 16384
-"""For tensors with no version counter, enough to touch every row and column of a large weight."""
+_NAME = "weights"
+_UNWATCHED: Stamp = (0, b"")
+"""The stamp of a ttnn host tensor, which no op writes to."""
+_OWN_REFERENCES = 2
+"""What `sys.getrefcount` gives for an object that only one attribute holds."""
+_TENSOR = ttnn.Tensor
 _lock = threading.RLock()
-
-
-class UploadDuringCaptureError(RuntimeError):
-    """A host operand was needed on the device while a trace was being captured."""
 
 
 class Uploader:
@@ -39,13 +41,15 @@ class Uploader:
 
     def __init__(self, upload: Upload, mesh: Shape) -> None:
         self.form = upload.form
+        self.form_name = repr(upload.form)
+        """It stands for the form in lookups, since a string's hash is kept."""
         local_shape = even_share(self.form.shape, self.form.placement, mesh)
         self.bytes_on_a_chip = tensor_bytes(local_shape, self.form.dtype)
         self._program = program(upload.lines, [upload.host, DEVICE], upload.placed)
 
     def upload(self, host: AnyTensor, device: Device) -> Tensor:
         if capture.is_active(device):
-            raise UploadDuringCaptureError(
+            raise TraceError(
                 "a host operand can't be uploaded during trace capture; before capture, call mmtune.place on it or "
                 "run the model once, under torch.no_grad()"
             )
@@ -53,147 +57,195 @@ class Uploader:
 
 
 @dataclass
-class _Entry:
+class _Copy:
+    """A host tensor on the device, in one form."""
+
     tensor: Tensor
+    form: Form
+    size_bytes: int
+    stamp: Stamp | None
+    """That of the values which it holds. None if they are known to be out of date."""
+    is_traced: bool = False
+    """A trace reads its address, so it is neither moved nor evicted."""
+
+
+@dataclass
+class _Weight:
+    """One view of a host tensor, with its copies by the names of their forms."""
+
+    identity: Hashable
     owner: Any
     """A finalizer on a torch storage, or the ttnn host tensor itself, which takes no weak reference."""
-    indices: TorchTensor = None
-    stamp: Any = None
-    pinned: bool = False
+    watcher: Watcher | None
+    copies: dict[str, _Copy] = field(default_factory=dict)
+
+    def stamp(self, host: AnyTensor) -> Stamp:
+        return self.watcher.stamp(host) if self.watcher else _UNWATCHED
 
     def __del__(self) -> None:
         if isinstance(self.owner, weakref.finalize):
             self.owner.detach()
 
 
-class _Key(NamedTuple):
-    """What tells one copy on the device from another."""
-
-    identity: Hashable
-    view: Hashable
-    """Which part of a torch tensor's storage it is, and in what order."""
-    form: Form | None
-
-
-Entries: TypeAlias = "OrderedDict[_Key, _Entry]"
-"""A device's weights, the least recently used first."""
+Weights: TypeAlias = "OrderedDict[Hashable, _Weight]"
+"""A device's weights by `_key`, the least recently used first."""
 
 
 def cached(host: AnyTensor, uploader: Uploader, device: Device) -> Tensor:
     """Return a host tensor's copy on the device, uploading it if there is none or its values may have changed."""
-    is_ttnn = isinstance(host, ttnn.Tensor)
-    if not is_ttnn and host.requires_grad and sys.modules["torch"].is_grad_enabled():
-        invalidate(host, keep_pinned=True)  # It is about to be trained.
+    if type(host) is not _TENSOR and host.requires_grad and sys.modules["torch"].is_grad_enabled():
+        invalidate(host, keep_traced=True)  # It is about to be trained.
         return uploader.upload(host, device)
-    view = None if is_ttnn else (host.storage_offset(), host.shape, host.stride(), host.dtype)
-    key = _Key(_identity(host), view, uploader.form)
+    key = _key(host)
     with _lock:
-        entries: Entries = resources.kept(device, "weights", OrderedDict)
-        entry = _current(entries, key, host, uploader, device) or _added(entries, key, host, uploader, device)
-        entries.move_to_end(key)
-        entry.pinned = entry.pinned or capture.is_active(device)
-        return entry.tensor
+        weights = _weights(device)
+        weight = weights.get(key)
+        copy = weight and _current(weight, host, uploader, device)
+        if not copy:
+            if traces.exists(device) and not capture.is_active(device):
+                return _for_one_call(host, uploader, device)
+            copy = _added(weights, key, host, uploader, device)
+        weights.move_to_end(key)
+        if not copy.is_traced:
+            copy.is_traced = capture.is_active(device)
+        return copy.tensor
 
 
-def _current(entries: Entries, key: _Key, host: AnyTensor, uploader: Uploader, device: Device) -> _Entry | None:
-    """Return the entry if it holds the tensor's present values, or can be made to at the same address."""
-    entry = entries.get(key)
-    if entry is None or not entry.tensor.is_allocated():  # The caller may have freed what `place` returned.
+def other_form(host: AnyTensor, uploader: Uploader, device: Device) -> Form | None:
+    """Return the form of a copy that holds the same values as the uploader's would, unless that one is there too."""
+    weight = _weights(device).get(_key(host))
+    if weight is None or uploader.form_name in weight.copies:
         return None
-    stamp = _stamp(host, entry.indices)
-    if entry.stamp == stamp:
-        return entry
-    if not entry.pinned:
-        del entries[key]
-        return None
-    ttnn.copy(uploader.upload(host, device), entry.tensor)  # A trace reads that address.
-    entry.stamp = stamp
-    return entry
+    wanted = uploader.form
+    for copy in list(weight.copies.values()):
+        if copy.form._replace(placement=wanted.placement, memory=wanted.memory) == wanted:
+            return copy.form
+    return None
 
 
-def _added(entries: Entries, key: _Key, host: AnyTensor, uploader: Uploader, device: Device) -> _Entry:
-    is_ttnn = isinstance(host, ttnn.Tensor)
-    if not is_ttnn:
-        _watch_optimisers()
-        _drop_older_views(entries, host)
-    _make_room(entries, device, uploader.bytes_on_a_chip)
-    tensor = uploader.upload(host, device)
-    indices = _sample_indices(host)
-    owner = host if is_ttnn else weakref.finalize(host.untyped_storage(), _forget, {key.identity}, True)
-    entry = entries[key] = _Entry(tensor, owner, indices, _stamp(host, indices))
-    return entry
+def is_held(host: AnyTensor, uploader: Uploader, device: Device) -> bool:
+    """Tell whether the uploader's copy of the tensor is on the device."""
+    weight = _weights(device).get(_key(host))
+    copy = weight and weight.copies.get(uploader.form_name)
+    return bool(copy and copy.tensor.is_allocated())
 
 
-def invalidate(weight: AnyTensor = None, *, keep_pinned: bool = False) -> None:
-    """Forget a cached host weight, or all of them, on every device."""
-    if weight is not None and not isinstance(weight, ttnn.Tensor) and not hasattr(weight, "untyped_storage"):
-        raise TypeError(f"expected a torch or ttnn tensor, not {type(weight).__name__}")
-    _forget(None if weight is None else {_identity(weight)}, keep_pinned)
+def _weights(device: Device) -> Weights:
+    return resources.kept(device, _NAME, OrderedDict)
 
 
-def _forget(identities: set[Any] | None, keep_pinned: bool) -> None:
-    with _lock:
-        for entries in resources.everywhere("weights"):
-            for key, entry in list(entries.items()):
-                if (identities is not None and key.identity not in identities) or entries.pop(key, None) is None:
-                    continue
-                if keep_pinned and entry.pinned:
-                    dead = isinstance(entry.owner, weakref.finalize) and not entry.owner.alive
-                    entry.stamp = None
-                    entries[_Key(object(), None, None) if dead else key] = (
-                        entry  # a dead tensor's address may be reused
-                    )
-
-
-@cache
-def _watch_optimisers() -> None:
-    """A fused step leaves the version counter alone, and may change only rows that the sample misses."""
-    from torch.optim.optimizer import register_optimizer_step_post_hook
-
-    def stepped(optimiser: Any, *_: Any) -> None:
-        trained = (p for group in optimiser.param_groups for p in group["params"] if p.grad is not None)
-        _forget({_identity(p) for p in trained if p.is_cpu and not p.is_sparse}, keep_pinned=True)
-
-    register_optimizer_step_post_hook(stepped)
-
-
-def _drop_older_views(entries: Entries, host: AnyTensor) -> None:
-    """Drop copies of other views that were taken before a write, such as earlier slices of a KV cache."""
-    identity = _identity(host)
-    version = 0 if host.is_inference() else host._version
-    for key, entry in list(entries.items()):
-        if key.identity == identity and not entry.pinned and (entry.stamp[0] or 0) < version:
-            entries.pop(key, None)
+def _key(host: AnyTensor) -> Hashable:
+    """Return what tells one view of a tensor from another. A torch tensor's starts with its storage."""
+    if type(host) is _TENSOR:
+        return _identity(host)
+    return host.untyped_storage()._cdata, host.storage_offset(), host.shape, host.stride(), host.dtype, host.is_neg()
 
 
 def _identity(host: AnyTensor) -> tuple[str, int]:
     """Return a value that every view of the same memory shares."""
-    return ("ttnn", host.tensor_id) if isinstance(host, ttnn.Tensor) else ("torch", host.untyped_storage()._cdata)
+    if isinstance(host, _TENSOR):
+        return "ttnn", host.tensor_id
+    return "torch", host.untyped_storage()._cdata
 
 
-def _sample_indices(host: AnyTensor) -> Any:
-    """Choose the elements that are watched for changes. A ttnn host tensor, which no op writes to, has none."""
-    if isinstance(host, ttnn.Tensor):
+def _current(weight: _Weight, host: AnyTensor, uploader: Uploader, device: Device) -> _Copy | None:
+    """Return the copy if it holds the tensor's present values, or has to be made to at the same address."""
+    copy = weight.copies.get(uploader.form_name)
+    if copy is None or not copy.tensor.is_allocated():  # The caller may have freed what `place` returned.
         return None
-    import torch
-
-    count = host.numel()
-    width = host.shape[-1]
-    size = UNVERSIONED_SAMPLE if host.is_inference() else SAMPLE
-    if count <= size:
-        return torch.arange(count)
-    rows = torch.arange(size) * (count // width) // size
-    columns = torch.randperm(size, generator=torch.Generator().manual_seed(0)) * width // size
-    # The extremes are added so that a change to a mostly zero weight shows too.
-    return torch.cat([rows * width + columns, torch.stack([host.argmax(), host.argmin()])])
-
-
-def _stamp(host: AnyTensor, indices: TorchTensor) -> Any:
-    """torch's version counter misses writes through .data, numpy and fused optimisers, so a sample goes with it."""
-    if indices is None:
+    stamp = weight.stamp(host)
+    if copy.stamp == stamp:
+        return copy
+    if not (copy.is_traced or traces.exists(device)):
+        del weight.copies[uploader.form_name]
         return None
-    sample = host.detach().take(indices).view(sys.modules["torch"].uint8).numpy().tobytes()
-    return None if host.is_inference() else host._version, sample
+    ttnn.copy(uploader.upload(host, device), copy.tensor)
+    copy.stamp = stamp
+    return copy
+
+
+def _for_one_call(host: AnyTensor, uploader: Uploader, device: Device) -> Tensor:
+    """Upload a weight without keeping it. A replay would overwrite a kept one, if it lay on the trace's scratch."""
+    settings.fallback(f"a host weight is uploaded at every call, because a trace exists; {traces.WHAT_TO_DO}")
+    return uploader.upload(host, device)
+
+
+def _added(weights: Weights, key: Hashable, host: AnyTensor, uploader: Uploader, device: Device) -> _Copy:
+    is_torch = not isinstance(host, _TENSOR)
+    if is_torch:
+        _watch_optimisers()
+        _drop_older_views(weights, host)
+    _make_room(weights, device, uploader.bytes_on_a_chip)
+    tensor = uploader.upload(host, device)
+
+    identity = _identity(host)
+    if key not in weights:
+        owner = weakref.finalize(host.untyped_storage(), _forget, {identity}, True) if is_torch else host
+        weights[key] = _Weight(identity, owner, watcher=None)
+    weight = weights[key]
+    if is_torch and host.numel() and not weight.copies:
+        weight.watcher = Watcher(host)
+    size_bytes = tensor.buffer_num_pages() * tensor.buffer_page_size()
+    weight.copies[uploader.form_name] = _Copy(tensor, uploader.form, size_bytes, weight.stamp(host))
+    return weight.copies[uploader.form_name]
+
+
+def invalidate(weight: AnyTensor = None, *, keep_traced: bool = False) -> None:
+    """Forget a cached host weight, or all of them, on every device."""
+    if weight is not None and not isinstance(weight, _TENSOR) and not hasattr(weight, "untyped_storage"):
+        raise TypeError(f"expected a torch or ttnn tensor, not {type(weight).__name__}")
+    _forget(None if weight is None else {_identity(weight)}, keep_traced)
+
+
+def _forget(identities: set[Any] | None, keep_traced: bool) -> None:
+    with _lock:
+        for weights in resources.everywhere(_NAME):
+            for key, weight in list(weights.items()):
+                if identities is not None and weight.identity not in identities:
+                    continue
+                weights.pop(key, None)
+                weight.copies = {name: copy for name, copy in weight.copies.items() if keep_traced and copy.is_traced}
+                if not weight.copies:
+                    continue
+                for copy in weight.copies.values():
+                    copy.stamp = None
+                is_dead = isinstance(weight.owner, weakref.finalize) and not weight.owner.alive
+                if is_dead:  # Another tensor may get its address, and so its key and identity.
+                    weight.identity = object()
+                weights[weight.identity if is_dead else key] = weight
+
+
+@cache
+def _watch_optimisers() -> None:
+    """Watch every step, since a fused one leaves the version counter alone and may miss the sample."""
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    def stepped(optimiser: Any, *_: Any) -> None:
+        trained = (p for group in optimiser.param_groups for p in group["params"] if p.grad is not None)
+        _forget({_identity(p) for p in trained if p.is_cpu and not p.is_sparse}, keep_traced=True)
+
+    register_optimizer_step_post_hook(stepped)
+
+
+def _drop_older_views(weights: Weights, host: AnyTensor) -> None:
+    """Drop copies of other views that were taken before a write, such as earlier slices of a KV cache."""
+    identity = _identity(host)
+    version = 0 if host.is_inference() else host._version
+    for key, weight in list(weights.items()):
+        if weight.identity != identity:
+            continue
+        for name, copy in list(weight.copies.items()):
+            copied_version, _ = copy.stamp or _UNWATCHED
+            if not copy.is_traced and copied_version < version:
+                _drop(weights, key, name)
+
+
+def _drop(weights: Weights, key: Hashable, form_name: str) -> None:
+    weight = weights.get(key)
+    if weight is not None:
+        weight.copies.pop(form_name, None)
+        if not weight.copies:
+            weights.pop(key, None)
 
 
 def _limit_bytes(device: Device) -> float:
@@ -207,17 +259,31 @@ def _limit_bytes(device: Device) -> float:
     return float(DEFAULT_SHARE_OF_DRAM * dram.total_bytes_per_bank * dram.num_banks)
 
 
-def _make_room(entries: Entries, device: Device, needed_bytes: int) -> None:
-    """Drop ttnn host tensors that only the cache still holds, then the least recently used until the new one fits."""
-    limit = _limit_bytes(device)
-    for key in [key for key, entry in list(entries.items()) if not entry.tensor.is_allocated()]:
-        entries.pop(key, None)
-    sizes = {
-        key: entry.tensor.buffer_num_pages() * entry.tensor.buffer_page_size() for key, entry in list(entries.items())
-    }
-    total = sum(sizes.values()) + needed_bytes
-    for key, entry in list(entries.items()):
-        abandoned = isinstance(entry.owner, ttnn.Tensor) and sys.getrefcount(entry.owner) <= 2
-        if not entry.pinned and (abandoned or total > limit):
-            entries.pop(key, None)
-            total -= sizes.get(key, 0)
+def _make_room(weights: Weights, device: Device, needed_bytes: int) -> None:
+    """Drop what nobody can use any more, and then the least recently used copies until the new one fits."""
+    limit_bytes = _limit_bytes(device)
+    for key, name, copy in _all_copies(weights):
+        if not copy.tensor.is_allocated() or (_is_abandoned(weights.get(key)) and not copy.is_traced):
+            _drop(weights, key, name)
+
+    copies = _all_copies(weights)
+    total_bytes = needed_bytes + sum(copy.size_bytes for _, _, copy in copies)
+    for key, name, copy in copies:
+        if total_bytes <= limit_bytes:
+            return
+        if not copy.is_traced:
+            settings.fallback(
+                f"the host weights need more than {limit_bytes / 1e6:,.0f} MB on each chip, so some that are in use "
+                "are evicted and uploaded again; raise MMTUNE_WEIGHT_CACHE_MB, or pass a smaller weight_dtype="
+            )
+            _drop(weights, key, name)
+            total_bytes -= copy.size_bytes
+
+
+def _all_copies(weights: Weights) -> list[tuple[Hashable, str, _Copy]]:
+    return [(key, name, copy) for key, weight in list(weights.items()) for name, copy in weight.copies.items()]
+
+
+def _is_abandoned(weight: _Weight | None) -> bool:
+    """Tell whether a weight is a ttnn host tensor that only the cache still holds."""
+    return weight is not None and isinstance(weight.owner, _TENSOR) and sys.getrefcount(weight.owner) <= _OWN_REFERENCES

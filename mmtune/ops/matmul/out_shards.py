@@ -77,6 +77,9 @@ def of_ttnn(p: Problem, chip: Chip) -> Memory | None:
     shards = choice and _written_by(p, choice)
     if not shards or not holds(shards, p.rows, p.Nt):
         return None
+    is_a_rectangle = shards.row and shards.cores % shards.row == 0
+    if shards.layout == "BLOCK_SHARDED" and not is_a_rectangle:  # ttnn refuses such a spec.
+        return None
     fits_l1 = shards.shard_h * shards.shard_w * p.tile_bytes.out <= chip.l1_bytes
     return shards if fits_l1 else None
 

@@ -1,0 +1,63 @@
+"""Which devices have a trace, whose replay overwrites whatever has since been put on its scratch memory."""
+
+from functools import cache, wraps
+from typing import Any
+
+from mmtune.ops import resources
+from mmtune.ops.types import Device
+
+WHAT_TO_DO = (
+    "before the first trace is captured, run each kind of call once, such as a prefill and a decode, or give each "
+    "host weight to mmtune.place"
+)
+_NAME = "traces"
+
+
+class TraceError(RuntimeError):
+    """Something can't be done while a trace is being captured, or while one exists."""
+
+
+def exists(device: Device) -> bool:
+    """Tell whether a trace has been begun on the device, and not yet released."""
+    import ttnn
+
+    watch()
+    if resources.by_device.get(device.id(), {}).get(_NAME):
+        return True
+    # This also finds a trace that was captured before the watch began, unless it lies outside a trace region.
+    return bool(ttnn.get_memory_view(device, ttnn.BufferType.TRACE).total_bytes_allocated_per_bank)
+
+
+@cache
+def watch() -> None:
+    """Wrap the calls that begin and release a trace, since ttnn can't be asked for a device's traces."""
+    import ttnn
+
+    begin = ttnn.begin_trace_capture
+    release = ttnn.release_trace
+
+    @wraps(begin)
+    def begin_trace_capture(mesh_device: Device, *args: Any, **keywords: Any) -> Any:
+        trace_id = begin(mesh_device, *args, **keywords)
+        note_begun(mesh_device, trace_id)
+        return trace_id
+
+    @wraps(release)
+    def release_trace(mesh_device: Device, trace_id: Any) -> None:
+        release(mesh_device, trace_id)
+        note_released(mesh_device, trace_id)
+
+    ttnn.begin_trace_capture = begin_trace_capture
+    ttnn.release_trace = release_trace
+
+
+def note_begun(device: Device, trace_id: Any) -> None:
+    _ids(device).add(int(trace_id))
+
+
+def note_released(device: Device, trace_id: Any) -> None:
+    _ids(device).discard(int(trace_id))
+
+
+def _ids(device: Device) -> set[int]:
+    return resources.kept(device, _NAME, set)
