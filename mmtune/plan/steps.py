@@ -10,7 +10,7 @@ from mmtune.ops.chip import DRAM_PEAK_GBPS
 from mmtune.ops.dtypes import DType
 from mmtune.ops.matmul import launch
 from mmtune.ops.matmul.launch import IN_DRAM
-from mmtune.ops.tensors import Memory, tiles
+from mmtune.ops.tensors import TILE, Memory, tiles
 from mmtune.plan.placement import ONE_CHIP, Mesh, Placement, Shard
 from mmtune.plan.shapes import Shape, broadcast
 from mmtune.selector.decision import Step
@@ -33,6 +33,11 @@ class Local:
     dtype: DType
     memory: Memory = IN_DRAM
     has_other_tiles: bool = False
+
+    @property
+    def name(self) -> str:
+        """Return "a", "b", "bias" or "out", as the steps' names call it."""
+        return self.scratch.name.removesuffix("_moved")
 
     @property
     def size_bytes(self) -> int:
@@ -75,25 +80,36 @@ class Steps:
     def in_dram(self, tensor: Local) -> Local:
         if tensor.memory == IN_DRAM:
             return tensor
-        return replace(self.apply(tensor, call("to_memory_config", IN_DRAM)), memory=IN_DRAM)
+        tensor = replace(self.apply(tensor, call("to_memory_config", IN_DRAM)), memory=IN_DRAM)
+        self.end_copy(f"move {tensor.name} to DRAM", tensor)
+        return tensor
 
     def in_memory(self, tensor: Local, memory: Memory, memory_config: Expression | None) -> Local:
         """Put the tensor in the memory that a caller asked for, as a step. Any shards still open are spread widely."""
         if memory == IN_DRAM:
             return self.in_dram(tensor)
-        *batch, height, width = (1, 1, *tensor.shape)
-        wanted = memory_config or memory.spread(math.prod(batch) * tiles(height), tiles(width), self.mesh.chip)
+        wanted = memory_config or memory.spread(*size_in_tiles(tensor.shape), self.mesh.chip)
         tensor = replace(self.apply(tensor, call("to_memory_config", wanted)), memory=memory)
         self.end_copy("move the result", tensor)
         return tensor
 
     def reshaped(self, tensor: Local, shape: Shape) -> Local:
+        """Give a tensor another shape. A view leaves it where it lies, and any other reshape is a step in DRAM."""
         if tensor.shape == shape:
             return tensor
         keeps_the_matrix = (1, 1, *tensor.shape)[-2:] == (1, 1, *shape)[-2:]
         # ttnn.reshape would pad other tiles to 32x32.
         function = "experimental.view" if tensor.has_other_tiles and keeps_the_matrix else "reshape"
-        return replace(self.apply(self.in_dram(tensor), call(function, shape)), shape=shape)
+        is_free = is_view(tensor.shape, shape)
+        has_vector = min(len(tensor.shape), len(shape)) < 2
+        shards_need_the_shape = tensor.memory.layout == "ND_SHARDED" or (tensor.memory.sharded and has_vector)
+        if shards_need_the_shape or not is_free:
+            tensor = self.in_dram(tensor)
+        result = replace(self.apply(tensor, call(function, shape)), shape=shape)
+        if not is_free:
+            moved_bytes = tensor.size_bytes + result.size_bytes
+            self.end_step(f"reshape {tensor.name}", copy_ns(self.mesh.chip, moved_bytes / 2))
+        return result
 
     def with_leading_ones(self, tensor: Local, shape: Shape) -> Local:
         """Give a tensor more dims of size 1 in front. That is a view, so it stays in its memory."""
@@ -131,7 +147,9 @@ class Steps:
 
     def tiled(self, tensor: Local) -> Local:
         """Tile a row-major tensor."""
-        return self.apply(self.in_dram(tensor), call("to_layout", TILE_LAYOUT))
+        tensor = self.apply(self.in_dram(tensor), call("to_layout", TILE_LAYOUT))
+        self.end_copy(f"tile {tensor.name}", tensor)
+        return tensor
 
     def trimmed(self, tensor: Local, padded_shape: Shape) -> Local:
         """Copy a tensor to DRAM without its padding past the next tile.
@@ -157,9 +175,22 @@ def wide(dtype: DType) -> DType:
     return DType.BFLOAT16 if dtype.is_block_float else dtype
 
 
-def tensor_bytes(shape: Shape, dtype: DType) -> int:
+def is_view(before: Shape, after: Shape) -> bool:
+    """Tell whether a reshape leaves every value in its tile, so that ttnn runs no op for it."""
+    *_, old_height, old_width = (1, 1, *before)
+    *_, new_height, new_width = (1, 1, *after)
+    has_whole_tiles = old_height % TILE == 0 and new_height % TILE == 0
+    return old_width == new_width and (old_height == new_height or has_whole_tiles)
+
+
+def size_in_tiles(shape: Shape) -> tuple[int, int]:
+    """Return a tensor's height, with its batch folded in, and its width."""
     *batch, height, width = (1, 1, *shape)
-    return math.prod(batch) * tiles(height) * tiles(width) * dtype.tile_bytes
+    return math.prod(batch) * tiles(height), tiles(width)
+
+
+def tensor_bytes(shape: Shape, dtype: DType) -> int:
+    return math.prod(size_in_tiles(shape)) * dtype.tile_bytes
 
 
 def copy_ns(chip: Chip, size_bytes: float) -> float:
