@@ -357,8 +357,8 @@ def test_without_mmtune_the_loader_makes_the_runtimes_calls(ttnn, device, board,
     done = subprocess.run([sys.executable, pin_calls.__file__, tmp_path], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     found = json.loads((tmp_path / "calls.json").read_text())
-    for (problem, made), by_the_loader in zip(expected.items(), found, strict=True):
-        assert by_the_loader == made, problem
+    pairs = zip(expected.items(), found, strict=True)
+    assert not [str(problem) for (problem, made), by_the_loader in pairs if by_the_loader != made]
 
 
 @pytest.mark.device

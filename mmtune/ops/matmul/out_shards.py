@@ -35,6 +35,8 @@ def settled(p: Problem, chip: Chip) -> Memory:
     """
     if not p.out.sharded or holds(p.out, p.rows, p.Nt):
         return p.out
+    if p.batch_a < p.batch_b:  # The shards of an A that is broadcast don't line up with the result.
+        p = replace(p, batch_a=p.batch_b, a_mem=DRAM)
     whole_l1_bytes = next(each.l1_bytes for each in BOARDS.values() if each.arch == chip.arch)
     chip = replace(chip, l1_bytes=whole_l1_bytes - l1.operand_bytes(p, chip))
     return of_ttnn(p, chip) or _beside_sharded_weights(p, chip) or spread(p, chip)
