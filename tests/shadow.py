@@ -80,6 +80,7 @@ COLLECTIVE = {
     "all_gather": lambda xs, i, dim: torch.cat(xs, dim),
     "experimental.all_gather_async": lambda xs, i, dim: torch.cat(xs, dim),
     "reduce_scatter": lambda xs, i, dim: sum(xs).chunk(len(xs), dim)[i],
+    "experimental.reduce_scatter_minimal_async": lambda xs, i, dim: sum(xs).chunk(len(xs), dim)[i],
     "all_reduce": lambda xs, i, dim: sum(xs),
     "mesh_partition": lambda xs, i, dim: xs[i].chunk(len(xs), dim)[i],
 }
@@ -108,6 +109,8 @@ class Shadow:
         )
         self._wrap("experimental.all_gather_matmul_async", self._gather_matmul)
         self._wrap("experimental.matmul_reduce_scatter_async", self._matmul_scatter)
+        self._wrap("experimental.all_gather_minimal_matmul_async", self._gather_minimal_matmul)
+        self._wrap("experimental.minimal_matmul_strided_reduce_scatter_async", self._matmul_scatter)
         return self
 
     def __exit__(self, *_):
@@ -190,8 +193,12 @@ class Shadow:
         whole = self._across(COLLECTIVE["all_gather"], a, dim)
         return self._keep(out[0], whole), self._keep(out[1], [x @ y for x, y in zip(whole, self.chips(b), strict=True)])
 
-    def _matmul_scatter(self, out, a, b, *, dim, **_):
+    def _gather_minimal_matmul(self, out, a, b, *, cluster_axis, **_):
+        whole = self._across(COLLECTIVE["all_gather"], a, -1, cluster_axis=cluster_axis)
+        return [self._keep(out[-1], [x @ y for x, y in zip(whole, self.chips(b), strict=True)])]
+
+    def _matmul_scatter(self, out, a, b, *, dim, cluster_axis=1, **_):
         partial = [x @ y for x, y in zip(self.chips(a), self.chips(b), strict=True)]
         return self._keep(out[0], partial), self._keep(
-            out[1], self._across(COLLECTIVE["reduce_scatter"], a, dim, values=partial)
+            out[1], self._across(COLLECTIVE["reduce_scatter"], a, dim, cluster_axis=cluster_axis, values=partial)
         )

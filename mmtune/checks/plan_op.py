@@ -2,31 +2,33 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import NamedTuple
 
 from mmtune.errors import InputError
 from mmtune.ops import Chip, Config, Op, Table
-from mmtune.ops.calls import DEVICE
+from mmtune.ops.calls import call
+from mmtune.ops.chip import chip_of
 from mmtune.ops.dtypes import DType
-from mmtune.ops.matmul.launch import IN_DRAM
-from mmtune.ops.program import program
-from mmtune.ops.tensors import check_sizes, dtype_named
+from mmtune.ops.matmul.launch import dtype_name
+from mmtune.ops.program import built
+from mmtune.ops.tensors import DRAM, TILE, check_sizes, dtype_named, memory_named
 from mmtune.ops.types import Device, Tensor, TorchTensor
-from mmtune.plan import named, planner, transfers
-from mmtune.plan.placement import COLUMNS, PARTIAL, REPLICATE, REPLICATED, ROWS, AxisPlacement, Mesh, Shard
-from mmtune.plan.product import Matrix
-from mmtune.plan.request import Operand, Request, Source
+from mmtune.plan import named, planner
+from mmtune.plan.placement import COLUMNS, PARTIAL, REPLICATE, REPLICATED, ROWS, AxisPlacement, Mesh, Placement, Shard
+from mmtune.plan.request import Operand, Request
+from mmtune.plan.steps import distribution
 from mmtune.plan.writer import Plan
 
 _ROLES: dict[AxisPlacement, str] = {REPLICATE: "nothing", COLUMNS: "N", ROWS: "M", PARTIAL: "K"}
 """What an axis may split, in the order that numbers it."""
+_TILE_HEIGHTS = (1, 2, 4, 8, 16, 32)
 
 
 @dataclass(frozen=True)
 class Problem:
-    """Logical sizes, with operands placed by name. The result is replicated, so that all plans end alike."""
+    """Logical sizes, with operands placed by name. By default the result is replicated, so all plans end alike."""
 
     M: int
     K: int
@@ -36,11 +38,25 @@ class Problem:
     b: str = "N"
     dtype: str = "BFLOAT16"
     ring: bool = False
+    b_dtype: str = ""
+    """Empty for A's."""
+    a_mem: str = DRAM
+    """The layout of each chip's share, as are `b_mem` and `out_mem`."""
+    b_mem: str = DRAM
+    out_mem: str = DRAM
+    out: str = "replicate"
+    """The result's placement, or empty for the cheapest."""
+    a_tile_height: int = TILE
 
     def __post_init__(self) -> None:
         check_sizes(M=self.M, K=self.K, N=self.N)
         vars(self)["dtype"] = dtype_named(self.dtype)
-        if any(operand.placement is None for operand in self.operands()):
+        vars(self)["b_dtype"] = dtype_named(self.b_dtype or self.dtype)
+        for name in ("a_mem", "b_mem", "out_mem"):
+            vars(self)[name] = str(memory_named(getattr(self, name)))
+        if self.a_tile_height not in _TILE_HEIGHTS:
+            raise InputError(f"a_tile_height is {self.a_tile_height!r}; give one of {_TILE_HEIGHTS}")
+        if None in self.placements():
             raise InputError("a plan is timed on device tensors; place a and b on a dim, or replicate them")
 
     def __str__(self) -> str:
@@ -48,14 +64,25 @@ class Problem:
         ring = " with a ring" if self.ring else ""
         return f"{sizes}, {self.dtype}, {self.mesh} mesh{ring}"
 
-    def operands(self) -> tuple[Operand, Operand]:
+    def placements(self) -> tuple[Placement | None, Placement | None]:
         mesh = named.mesh_named(self.mesh)
-        a = named.operand_named("a", self.a, (self.M, self.K), DType(self.dtype), IN_DRAM, mesh)
-        b = named.operand_named("b", self.b, (self.K, self.N), DType(self.dtype), IN_DRAM, mesh)
+        a = named.placement_named("a", self.a, (self.M, self.K), mesh)
+        b = named.placement_named("b", self.b, (self.K, self.N), mesh)
         return a, b
 
+    def out_placement(self) -> Placement | None:
+        if not self.out:
+            return None
+        return named.placement_named("out", self.out, (self.M, self.N), named.mesh_named(self.mesh))
+
+    def operands(self, mesh: Mesh) -> tuple[Operand, Operand]:
+        a = named.operand_named("a", self.a, (self.M, self.K), DType(self.dtype), memory_named(self.a_mem), mesh)
+        b = named.operand_named("b", self.b, (self.K, self.N), DType(self.b_dtype), memory_named(self.b_mem), mesh)
+        return replace(a, has_other_tiles=self.a_tile_height != TILE), b
+
     def request(self, mesh: Mesh) -> Request:
-        return Request(mesh, *self.operands(), out_placement=REPLICATED)
+        out_memory = memory_named(self.out_mem)
+        return Request(mesh, *self.operands(mesh), out_memory=out_memory, out_placement=self.out_placement())
 
 
 class _Key(NamedTuple):
@@ -113,15 +140,21 @@ class MeshPlan(Op[Problem]):
 
     def operands(self, problem: Problem, device: Device, seed: int | None) -> Sequence[Tensor]:
         import torch
+        import ttnn
 
         generator = torch.Generator().manual_seed(seed or 0)
+        mesh = Mesh(chip_of(device), named.mesh_named(problem.mesh))
         tensors = []
-        for operand in problem.operands():
-            on_host = Matrix("a", Operand(operand.shape, DType.FLOAT32, Source.TORCH), operand.shape, operand.dtype)
-            form = transfers.Form(operand.shape, False, operand.dtype, operand.placement or REPLICATED, IN_DRAM)
-            upload = transfers.upload_of(on_host, form, named.mesh_named(problem.mesh))
-            run = program(upload.lines, [upload.host, DEVICE], upload.placed)
-            tensors.append(run(torch.randn(operand.shape, generator=generator), device))
+        for operand, tile_height in zip(problem.operands(mesh), (problem.a_tile_height, TILE), strict=True):
+            placements = distribution(operand.placement or REPLICATED, len(operand.shape), mesh.shape)
+            on_host = ttnn.from_torch(
+                torch.randn(operand.shape, generator=generator),
+                dtype=built(dtype_name(operand.dtype)),
+                layout=ttnn.TILE_LAYOUT,
+                tile=ttnn.Tile((tile_height, TILE)),
+                mesh_mapper=ttnn.create_mesh_mapper(device, built(call("MeshMapperConfig", *placements))),
+            )
+            tensors.append(ttnn.to_device(on_host, device, operand.memory.to_ttnn()))
         return tensors
 
     def launcher(self, problem: Problem, config: Config, device: Device) -> Callable[..., Tensor]:
@@ -136,17 +169,19 @@ class MeshPlan(Op[Problem]):
         import torch
 
         mesh = named.mesh_named(problem.mesh)
-        a, b = (_whole(chips, each, mesh) for each, chips in zip(problem.operands(), operands, strict=True))
+        if problem.out_placement() != REPLICATED:
+            raise InputError("plans are checked and timed on a replicated result; leave `out` out")
+        a, b = (_whole(chips, each, mesh) for each, chips in zip(problem.placements(), operands, strict=True))
         return torch.stack([a @ b] * math.prod(mesh))
 
 
-def _whole(chips: TorchTensor, operand: Operand, mesh: tuple[int, int]) -> TorchTensor:
+def _whole(chips: TorchTensor, placement: Placement | None, mesh: tuple[int, int]) -> TorchTensor:
     """Join what the chips hold, stacked in the first dim, into the logical tensor."""
     import torch
 
     def joined(parts: Sequence[TorchTensor], along: AxisPlacement) -> TorchTensor:
         return torch.cat(list(parts), along.dim) if isinstance(along, Shard) else parts[0]
 
-    down, across = operand.placement or REPLICATED
+    down, across = placement or REPLICATED
     _, columns = mesh
     return joined([joined(row, across) for row in chips.split(columns)], down)

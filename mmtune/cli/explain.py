@@ -63,7 +63,9 @@ def explain(
         str, typer.Option(help="On a mesh: replicate, batch, M or K; or one for each axis, as M,K.")
     ] = "replicate",
     b_on: Annotated[str, typer.Option(help="host, replicate, batch, K or N.")] = "host",
-    out_on: Annotated[str | None, typer.Option(help="replicate, batch, M or N. Default: the cheapest.")] = None,
+    out_on: Annotated[
+        str | None, typer.Option(help="replicate, batch, M, N or partial. Default: the cheapest.")
+    ] = None,
     as_json: AsJson = False,
     artifact: ArtifactFile = None,
 ) -> None:
@@ -93,7 +95,8 @@ def explain(
         settings.artifact_for(op, chip.arch, artifact)  # a wrong one is an error here
     settings.prefer(artifact)
     fields.update(_setting(text) for text in more or ())
-    problem = tuned.concrete(_problem(tuned, numbers, fields), chip)
+    given = _problem(tuned, numbers, fields)
+    problem = tuned.concrete(given, chip)
     _check_fits_grid(problem, chip)
     shape = MESH_SHAPES.get(chip.board, ONE_CHIP)
     if mesh:
@@ -102,6 +105,8 @@ def explain(
 
     has_mesh_flags = ring or a_on != "replicate" or b_on != "host" or out_on is not None
     if op == "matmul" and shape != ONE_CHIP:
+        # Shards are those of each chip's share, and not of the whole problem.
+        problem = dataclasses.replace(problem, a_mem=given.a_mem, b_mem=given.b_mem, out_mem=given.out_mem)
         request = by_name.request_named(problem, by_name.board_mesh(chip, shape, ring), a_on, b_on, out_on)
         if ring and not any(request.mesh.rings):
             raise InputError("only a 1x8 t3k and an 8x4 galaxy close into a ring; drop --ring")

@@ -70,7 +70,7 @@ class _Decided(Chooser):
         super().__init__(decision.chip)
         self._decision = decision
 
-    def matmul(self, problem: Problem, error_limit: float | None = None) -> Decision:
+    def matmul(self, problem: Problem, error_limit: float | None = None, held_l1_bytes: int = 0) -> Decision:
         if problem != self._decision.problem:
             raise InputError(f"it runs as {problem} and further steps", "pin that matmul instead")
         return self._decision

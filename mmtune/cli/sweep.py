@@ -274,6 +274,9 @@ def audit(
         raise InputError(
             "a mock board has no card to name or reset", "drop --card and --reset-command, or add --values"
         )
+    elif loaded.op.name == "mesh_plan":
+        settings.prefer(artifact)
+        passed = _audit_plans(loaded, board, dispatch, as_json)
     else:
         passed = _audit_rules(loaded, board, dispatch, artifact, as_json)
     if not passed:
@@ -288,6 +291,19 @@ def _audit_rules(spec: "Spec", board: str, dispatch: str | None, artifact: Path 
     result = audits.audit(spec.op, board, problems, spec.seed, artifact, dispatch)
     if as_json:
         print_json(vars(result) | {"too_strict_share": result.too_strict_share})
+    else:
+        print(*result.lines(), sep="\n")
+    return not result.refused
+
+
+def _audit_plans(spec: "Spec", board: str, dispatch: str | None, as_json: bool) -> bool:
+    """Print how mesh plans fare, and return whether ttnn ran them all."""
+    from mmtune.checks import mesh_audit
+
+    by_mesh = sorted(spec.problems, key=mesh_audit.wiring)
+    result = mesh_audit.audit(board, progress(by_mesh, "problems", len(by_mesh)), spec.seed, dispatch)
+    if as_json:
+        print_json(asdict(result))
     else:
         print(*result.lines(), sep="\n")
     return not result.refused

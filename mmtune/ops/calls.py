@@ -77,6 +77,8 @@ class Kept:
     key: Hashable
     make: Expression
     copies: int = 1
+    is_lent: bool = False
+    """Unless it is already kept, it is made for each call and then freed. It is kept once a trace is captured."""
 
 
 @dataclass(frozen=True)

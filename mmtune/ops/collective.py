@@ -29,6 +29,7 @@ LINK_PEAK_GBPS = {WORMHOLE: 12.5, BLACKHOLE: 50.0}
 ALL_REDUCE_HANGS_AT = 32
 """The number of chips along an axis from which `ttnn.all_reduce` is not used (#43749)."""
 
+_IN_DRAM = memory_named(DRAM)
 _MAX_BYTES = 64 * 2**30
 _DEFAULT_WORKERS = 4
 """The workers on a link that are assumed where a call does not set them."""
@@ -69,11 +70,11 @@ def fp32_compute_config(arch: str) -> Call:
     return call("WormholeComputeKernelConfig", math_fidelity=fidelity, math_approx_mode=False, fp32_dest_acc_en=True)
 
 
-def semaphores(chip: Chip, use: Hashable, count: int) -> tuple[Line, dict[str, Expression]]:
+def semaphores(chip: Chip, use: Hashable, count: int, lent: bool = False) -> tuple[Line, dict[str, Expression]]:
     """Return a line that gets `count` global semaphores and a barrier, and the keywords that pass them to an op.
 
     Two sets take turns, since chips may be one call apart. Without the barrier, a fast chip overwrites a slow one's
-    input.
+    input. Semaphores that are `lent` are freed after each call, unless lasting ones exist.
     """
     cores = call("num_cores_to_corerangeset", chip.cores, call("CoreCoord", chip.grid_x, chip.grid_y), True)
     one_set = [call("create_global_semaphore", DEVICE, cores, 0)] * (count + 1)
@@ -82,33 +83,64 @@ def semaphores(chip: Chip, use: Hashable, count: int) -> tuple[Line, dict[str, E
         "multi_device_global_semaphore": [Item(variable, index) for index in range(count)],
         "barrier_semaphore": Item(variable, count),
     }
-    return Line(variable, Kept(("semaphores", use), one_set, copies=2)), keywords
+    return Line(variable, Kept(("semaphores", use), one_set, copies=2, is_lent=lent)), keywords
 
 
 def lines(
-    kind: str, chip: Chip, config: Config, dim: int, axis: int, fp32_acc: bool = False
+    kind: str, chip: Chip, config: Config, dim: int, axis: int, fp32_acc: bool = False, memory: Expression = _IN_DRAM
 ) -> tuple[list[Line], Call]:
     """Return any lines that must come first, and the collective as a call that lacks its first argument.
 
-    The result is interleaved in DRAM. Of the three kinds, only reduce_scatter takes a compute config.
+    The result goes to `memory`. Of the three kinds, only reduce_scatter takes a compute config.
     """
-    keywords: dict[str, Expression] = {"cluster_axis": axis, "memory_config": memory_named(DRAM)}
+    keywords = _keywords(kind, chip, config, dim, axis, fp32_acc, memory)
+    if kind != "all_gather" or config.get("family") == "default":
+        return [], call(kind, **keywords)
+    # ttnn.all_gather ignores these settings.
+    line, synchronisation = semaphores(chip, (kind, axis), count=2)
+    return [line], call("experimental.all_gather_async", persistent_output_buffer=None, **synchronisation, **keywords)
+
+
+def lines_for_crowded_l1(
+    problem: Problem, chip: Chip, config: Config, dim: int, axis: int, fp32_acc: bool, memory: Expression
+) -> tuple[list[Line], Call]:
+    """Do as `lines` for a gather or a scatter, with the ops that take their semaphores from the caller.
+
+    ttnn's plain collectives make theirs at their first run, below whatever L1 then holds, and never free them.
+    """
+    kind = problem.kind
+    keywords = _keywords(kind, chip, config, dim, axis, fp32_acc, memory)
+    keywords.setdefault("num_links", problem.links)
+    keywords.setdefault("topology", _topology(problem.ring))
+    if kind == "all_gather":
+        line, synchronisation = semaphores(chip, (kind, axis), count=2, lent=True)
+        return [line], call(
+            "experimental.all_gather_async", persistent_output_buffer=None, **synchronisation, **keywords
+        )
+    line, synchronisation = semaphores(chip, (kind, axis), count=3, lent=True)
+    keywords |= {"persistent_output_buffers": None, "intermediate_memory_config": _IN_DRAM}
+    return [line], call("experimental.reduce_scatter_minimal_async", **synchronisation, **keywords)
+
+
+def _keywords(
+    kind: str, chip: Chip, config: Config, dim: int, axis: int, fp32_acc: bool, memory: Expression
+) -> dict[str, Expression]:
+    keywords: dict[str, Expression] = {"cluster_axis": axis, "memory_config": memory}
     if fp32_acc and kind == "reduce_scatter":
         keywords["compute_kernel_config"] = fp32_compute_config(chip.arch)
     if kind != "all_reduce":
         keywords["dim"] = dim
     if config.get("family") == "default":
-        return [], call(kind, **keywords)
-
+        return keywords
     keywords["num_links"] = config["links"]
-    keywords["topology"] = Name("Topology.Ring" if config["ring"] else "Topology.Linear")
+    keywords["topology"] = _topology(config["ring"])
     if kind != "all_reduce":
         keywords["num_workers_per_link"] = config["workers"]
-    if kind != "all_gather":
-        return [], call(kind, **keywords)
-    # ttnn.all_gather ignores these settings.
-    line, synchronisation = semaphores(chip, (kind, axis), count=2)
-    return [line], call("experimental.all_gather_async", persistent_output_buffer=None, **synchronisation, **keywords)
+    return keywords
+
+
+def _topology(ring: bool) -> Name:
+    return Name("Topology.Ring" if ring else "Topology.Linear")
 
 
 def launcher(kind: str, config: Config, device: Device) -> Callable[[Tensor], Tensor]:

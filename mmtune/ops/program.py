@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import reduce
 from itertools import cycle
 from operator import itemgetter
@@ -159,6 +160,7 @@ def _kept(kept: Kept) -> Evaluator:
     import ttnn
 
     make = _evaluator(kept.make)
+    keep = _kept(replace(kept, is_lent=False)) if kept.is_lent else make
 
     def next_copy(variables: Variables) -> Any:
         device = variables[DEVICE.name]
@@ -173,6 +175,11 @@ def _kept(kept: Kept) -> Evaluator:
             ttnn.synchronize_device(device)  # Every chip has them before any chip uses them.
             return cycle(copies)
 
+        if kept.is_lent and kept.key not in resources.by_device.get(device.id(), {}):
+            traces.before_capture(device, kept.key, lambda: keep({DEVICE.name: device}))
+            lent = make(variables)
+            ttnn.synchronize_device(device)
+            return lent
         return next(resources.kept(device, kept.key, make_copies))
 
     return next_copy

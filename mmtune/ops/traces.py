@@ -1,5 +1,6 @@
 """Which devices have a trace, whose replay overwrites whatever has since been put on its scratch memory."""
 
+from collections.abc import Callable, Hashable
 from functools import cache, wraps
 from typing import Any
 
@@ -11,6 +12,7 @@ WHAT_TO_DO = (
     "host weight to mmtune.place"
 )
 _NAME = "traces"
+_WAITING = "before a capture"
 
 
 class TraceError(RuntimeError):
@@ -38,6 +40,7 @@ def watch() -> None:
 
     @wraps(begin)
     def begin_trace_capture(mesh_device: Device, *args: Any, **keywords: Any) -> Any:
+        _prepare(mesh_device)
         trace_id = begin(mesh_device, *args, **keywords)
         note_begun(mesh_device, trace_id)
         return trace_id
@@ -49,6 +52,18 @@ def watch() -> None:
 
     ttnn.begin_trace_capture = begin_trace_capture
     ttnn.release_trace = release_trace
+
+
+def before_capture(device: Device, name: Hashable, prepare: Callable[[], object]) -> None:
+    """Have something done just before the device's first trace is begun, since a capture can't write to the device."""
+    resources.kept(device, _WAITING, dict)[name] = prepare
+
+
+def _prepare(device: Device) -> None:
+    waiting = resources.by_device.get(device.id(), {}).get(_WAITING)
+    while waiting and not exists(device):
+        _, prepare = waiting.popitem()
+        prepare()
 
 
 def note_begun(device: Device, trace_id: Any) -> None:

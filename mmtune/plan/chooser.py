@@ -9,7 +9,7 @@ from mmtune import ops
 from mmtune.errors import InputError, NoConfigError
 from mmtune.ops import Chip, Config, collective
 from mmtune.ops.matmul import Problem
-from mmtune.plan import limits
+from mmtune.plan import limits, staging
 from mmtune.plan.product import Product
 from mmtune.selector import picker
 from mmtune.selector.decision import Decision
@@ -29,26 +29,28 @@ class Chooser:
         """
         self._error_limit = error_limit
         self.chip = chip
+        self.l1_is_crowded = staging.is_crowded(chip)
         self._refused = refused
         self._keep_default = keep_default
-        self._matmuls: dict[tuple[Problem, float | None], Decision] = {}
+        self._matmuls: dict[tuple[Problem, float | None, int], Decision] = {}
         self._collectives: dict[collective.Problem, Decision] = {}
         self._budget: limits.Budget | None = None
 
-    def matmul(self, problem: Problem, error_limit: float | None = None) -> Decision:
-        """Decide on a local matmul. `error_limit` is the error that a plan's other steps leave to it."""
+    def matmul(self, problem: Problem, error_limit: float | None = None, held_l1_bytes: int = 0) -> Decision:
+        """Decide on a local matmul, within the error and the L1 that a plan's other steps leave to it."""
         if self._error_limit is not None:
             error_limit = min(self._error_limit, error_limit or math.inf)
-        if (problem, error_limit) not in self._matmuls:
-            self._matmuls[problem, error_limit] = picker.decide(
+        key = (problem, error_limit, held_l1_bytes)
+        if key not in self._matmuls:
+            self._matmuls[key] = picker.decide(
                 ops.get("matmul"),
                 problem,
-                self.chip,
+                replace(self.chip, l1_bytes=self.chip.l1_bytes - held_l1_bytes),
                 exclude=self._refused,
                 keep_default=self._keep_default,
                 error_limit=error_limit,
             )
-        return self._matmuls[problem, error_limit]
+        return self._matmuls[key]
 
     def collective(self, problem: collective.Problem) -> Decision:
         if problem not in self._collectives:

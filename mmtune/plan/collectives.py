@@ -1,18 +1,23 @@
 """The collectives that take a tensor from one placement to another, as steps."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum
+from typing import TYPE_CHECKING
 
 from mmtune.ops import collective
 from mmtune.ops.calls import Name, call
 from mmtune.ops.dtypes import DType
-from mmtune.ops.tensors import TILE
+from mmtune.ops.matmul.launch import IN_DRAM
+from mmtune.ops.tensors import TILE, Memory
+from mmtune.plan import staging
 from mmtune.plan.placement import PARTIAL, REPLICATE, AxisPlacement, Mesh, Placement, Shard, even_share
+from mmtune.plan.result_memory import ResultMemory
 from mmtune.plan.shapes import Shape
 from mmtune.plan.steps import TILE_LAYOUT, Local, Steps, copy_ns, tensor_bytes
-from mmtune.selector.decision import Decision
+
+if TYPE_CHECKING:
+    from mmtune.plan.chooser import Chooser
 
 NO_FABRIC = (
     "this product needs a collective, and the mesh was opened without a fabric; call "
@@ -20,7 +25,7 @@ NO_FABRIC = (
 )
 COPIES_FOR_A_CUT_INSIDE_A_TILE = 3
 """ttnn then goes through row-major copies."""
-Decide = Callable[[collective.Problem], Decision]
+_TO_DRAM = ResultMemory(IN_DRAM, None)
 
 
 class Kind(Enum):
@@ -47,6 +52,21 @@ class Collective:
     def is_between_tiles(self, mesh: Shape) -> bool:
         """Tell whether the cut or join falls between tiles."""
         return self.dim < -2 or self.full_shape[self.dim] // mesh[self.axis] % TILE == 0
+
+    def takes_l1(self, mesh: Shape) -> bool:
+        """Tell whether it is one of ttnn's ops that read and write L1 as they do DRAM, with no copy of their own."""
+        if self.kind is Kind.ALL_REDUCE:
+            return bool(_scatter_dims(self, mesh))
+        return self.kind is not Kind.GATHER_AND_SUM and self.is_between_tiles(mesh)
+
+    def takes_shards(self, mesh: Shape) -> bool:
+        return self.kind in (Kind.ALL_GATHER, Kind.REDUCE_SCATTER) and self.takes_l1(mesh)
+
+    def takes(self, memory: Memory, shape: Shape, mesh: Shape) -> bool:
+        """Tell whether it can read, or write, a tensor of this shape in this memory."""
+        if memory.sharded:
+            return self.takes_shards(mesh) and staging.suits_collectives(memory, shape)
+        return memory == IN_DRAM or self.takes_l1(mesh)
 
     def shape_after(self, mesh: Shape) -> Shape:
         sizes = list(self.full_shape)
@@ -93,33 +113,58 @@ def are_between_tiles(found: list[Collective], mesh: Shape) -> bool:
     return all(each.is_between_tiles(mesh) for each in found)
 
 
-def safe_sums(given: Collective, mesh: Shape, in_fp32: bool) -> list[Collective]:
+def safe_sums(given: Collective, mesh: Shape, in_fp32: bool, in_parts: bool = False) -> list[Collective]:
     """Return collectives that do what this one does without a hang, and that add in fp32 if the product does.
 
     `ttnn.all_reduce` takes no compute config, and hangs along a long axis, so then its parts are run one by one.
+    `in_parts` asks for that in any case.
     """
     if given.kind is Kind.REDUCE_SCATTER:
         return [replace(given, fp32_acc=in_fp32)]
     chips = mesh[given.axis]
-    if given.kind is not Kind.ALL_REDUCE or not (in_fp32 or chips >= collective.ALL_REDUCE_HANGS_AT):
+    if given.kind is not Kind.ALL_REDUCE or not (in_fp32 or in_parts or chips >= collective.ALL_REDUCE_HANGS_AT):
         return [given]
-    for dim in range(-1, -len(given.full_shape) - 1, -1):
-        scatter = replace(given, kind=Kind.REDUCE_SCATTER, dim=dim, fp32_acc=in_fp32)
-        if given.full_shape[dim] % chips == 0 and scatter.is_between_tiles(mesh):
-            return [scatter, replace(given, kind=Kind.ALL_GATHER, dim=dim)]
+    if dims := _scatter_dims(given, mesh):
+        scatter = replace(given, kind=Kind.REDUCE_SCATTER, dim=dims[0], fp32_acc=in_fp32)
+        return [scatter, replace(given, kind=Kind.ALL_GATHER, dim=dims[0])]
     return [replace(given, kind=Kind.GATHER_AND_SUM, fp32_acc=True)]
 
 
-def write(steps: Steps, name: str, tensor: Local, found: list[Collective], decide: Decide) -> Local:
-    """Add a step for each collective. `name` is the tensor's, for the steps' names."""
-    for each in found:
-        tensor = steps.in_dram(tensor)
+def _scatter_dims(step: Collective, mesh: Shape) -> list[int]:
+    """List the dims that divide into whole tiles among the chips, from the last."""
+    dims = range(-1, -len(step.full_shape) - 1, -1)
+    even_dims = [dim for dim in dims if step.full_shape[dim] % mesh[step.axis] == 0]
+    return [dim for dim in even_dims if replace(step, dim=dim).is_between_tiles(mesh)]
+
+
+def write(
+    steps: Steps,
+    name: str,
+    tensor: Local,
+    found: list[Collective],
+    chooser: "Chooser",
+    into: ResultMemory = _TO_DRAM,
+    in_fp32: bool = False,
+) -> Local:
+    """Add a step for each collective. `name` is the tensor's, for the steps' names.
+
+    The last one writes `into` that memory if it can. Any other result is in DRAM.
+    """
+    mesh = steps.mesh.shape
+    # all_reduce makes its own semaphores and takes no shards, so then its two halves are run instead.
+    in_parts = chooser.l1_is_crowded or tensor.memory.sharded or into.memory.sharded
+    parts = [part for each in found for part in safe_sums(each, mesh, in_fp32, in_parts)]
+    for number, each in enumerate(parts, 1):
+        if tensor.has_other_tiles or not each.takes(tensor.memory, tensor.shape, mesh):
+            tensor = steps.in_dram(tensor)
+        is_delivered = number == len(parts) and each.takes(into.memory, each.shape_after(mesh), mesh)
+        target = into if is_delivered and not tensor.has_other_tiles else _TO_DRAM
         if each.kind is Kind.PARTITION:
-            tensor, time_ns = _partition(steps, tensor, each)
+            tensor, time_ns = _partition(steps, tensor, each, target)
         elif each.kind is Kind.GATHER_AND_SUM:
-            tensor, time_ns = _gather_and_sum(steps, tensor, each, decide)
+            tensor, time_ns = _gather_and_sum(steps, tensor, each, chooser)
         else:
-            tensor, time_ns = _over_the_fabric(steps, tensor, each, decide)
+            tensor, time_ns = _over_the_fabric(steps, tensor, each, chooser, target)
         steps.end_step(_step_name(name, each), time_ns)
     return tensor
 
@@ -137,9 +182,10 @@ def _detour_ns(mesh: Mesh, step: Collective, dtype: DType) -> float:
     return COPIES_FOR_A_CUT_INSIDE_A_TILE * copy_ns(mesh.chip, tensor_bytes(step.full_shape, dtype))
 
 
-def _partition(steps: Steps, tensor: Local, step: Collective) -> tuple[Local, float]:
+def _partition(steps: Steps, tensor: Local, step: Collective, into: ResultMemory) -> tuple[Local, float]:
     mesh = steps.mesh
-    partition = call("mesh_partition", step.dim + len(step.full_shape), cluster_axis=step.axis)
+    dim = step.dim + len(step.full_shape)
+    partition = call("mesh_partition", dim, cluster_axis=step.axis, memory_config=into.memory)
     ops = [partition]
     if not step.is_between_tiles(mesh.shape):
         ops = [call("to_layout", Name("ROW_MAJOR_LAYOUT")), partition, call("to_layout", TILE_LAYOUT)]
@@ -147,10 +193,12 @@ def _partition(steps: Steps, tensor: Local, step: Collective) -> tuple[Local, fl
         tensor = steps.apply(tensor, op)
     share_bytes = tensor_bytes(step.full_shape, tensor.dtype) / mesh.shape[step.axis]
     time_ns = copy_ns(mesh.chip, share_bytes) + _detour_ns(mesh, step, tensor.dtype)
-    return replace(tensor, shape=step.shape_after(mesh.shape)), time_ns
+    return replace(tensor, shape=step.shape_after(mesh.shape), memory=into.memory), time_ns
 
 
-def _over_the_fabric(steps: Steps, tensor: Local, step: Collective, decide: Decide) -> tuple[Local, float]:
+def _over_the_fabric(
+    steps: Steps, tensor: Local, step: Collective, chooser: "Chooser", into: ResultMemory
+) -> tuple[Local, float]:
     mesh = steps.mesh
     problem = collective.Problem(
         full_bytes=tensor_bytes(step.full_shape, tensor.dtype),
@@ -160,21 +208,25 @@ def _over_the_fabric(steps: Steps, tensor: Local, step: Collective, decide: Deci
         ring=mesh.rings[step.axis],
         links=mesh.links[step.axis],
     )
-    decision = decide(problem)
+    decision = chooser.collective(problem)
     dim = step.dim + len(step.full_shape)
-    before, op = collective.lines(problem.kind, mesh.chip, decision.config, dim, step.axis, step.fp32_acc)
+    settings = (mesh.chip, decision.config, dim, step.axis, step.fp32_acc, into.given or into.memory)
+    if chooser.l1_is_crowded:
+        before, op = collective.lines_for_crowded_l1(problem, *settings)
+    else:
+        before, op = collective.lines(problem.kind, *settings)
     steps.add(before)
-    tensor = replace(steps.apply(tensor, op), shape=step.shape_after(mesh.shape))
+    tensor = replace(steps.apply(tensor, op), shape=step.shape_after(mesh.shape), memory=into.memory)
     return tensor, decision.predicted_ns + _detour_ns(mesh, step, tensor.dtype)
 
 
-def _gather_and_sum(steps: Steps, tensor: Local, step: Collective, decide: Decide) -> tuple[Local, float]:
+def _gather_and_sum(steps: Steps, tensor: Local, step: Collective, chooser: "Chooser") -> tuple[Local, float]:
     chip = steps.mesh.chip
     *batch, height, width = step.full_shape
     one_term = (1, math.prod(batch), height, width)
     all_terms = (steps.mesh.shape[step.axis], *one_term[1:])
     gather = Collective(Kind.ALL_GATHER, step.axis, -len(all_terms), all_terms)
-    terms, gather_ns = _over_the_fabric(steps, steps.reshaped(tensor, one_term), gather, decide)
+    terms, gather_ns = _over_the_fabric(steps, steps.reshaped(tensor, one_term), gather, chooser, _TO_DRAM)
     add_up = call("sum", 0, keepdim=True, compute_kernel_config=collective.fp32_compute_config(chip.arch))
     total = replace(steps.apply(terms, add_up), shape=one_term)
     sum_ns = copy_ns(chip, terms.size_bytes / 2)  # It reads much and writes little.

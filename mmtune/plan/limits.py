@@ -89,8 +89,8 @@ def later_error(product: Product, split: Split) -> float:
     if not split.finishes_late:
         return 0.0
     request = product.request
-    axes = zip(request.mesh.shape, split.roles, strict=True)
-    errors = [sum_error(chips, split.local_out_dtype) for chips, role in axes if role == PARTIAL]
+    axes = zip(request.mesh.shape, split.roles, split.out, strict=True)
+    errors = [sum_error(chips, split.local_out_dtype) for chips, role, end in axes if role == PARTIAL and end != role]
     errors += [accuracy.ROUNDING[split.local_out_dtype] for step in (request.bias, request.activation) if step]
     if product.out_dtype != split.local_out_dtype:
         errors.append(accuracy.ROUNDING[product.out_dtype])

@@ -10,7 +10,9 @@ from mmtune.ops.tensors import Memory
 from mmtune.plan import placement as placing
 from mmtune.plan.placement import Mesh, Placement
 from mmtune.plan.request import Compute, Operand, Request, Source
+from mmtune.plan.result_memory import takes
 from mmtune.plan.shapes import Shape
+from mmtune.plan.steps import size_in_tiles
 
 _DIMS = {
     "a": {"batch": -3, "m": -2, "k": -1},
@@ -37,7 +39,9 @@ def placement_named(tensor: str, text: str, shape: Shape, mesh: Shape) -> Placem
     """Read `host`, or else `replicate` or a dim's letter, once or for each axis: `K`, `M,replicate`."""
     if text.lower() == "host":
         return None
-    dims = {"replicate": None} | _DIMS[tensor]
+    dims: dict[str, int | str | None] = {"replicate": None, **_DIMS[tensor]}
+    if tensor == "out":
+        dims["partial"] = "partial"
     words = [word.strip().lower() for word in text.split(",")]
     for word in words:
         if word not in dims:
@@ -48,17 +52,23 @@ def placement_named(tensor: str, text: str, shape: Shape, mesh: Shape) -> Placem
     return placement
 
 
-def operand_named(tensor: str, text: str, shape: Shape, dtype: DType, memory: Memory, mesh: Shape) -> Operand:
-    placement = placement_named(tensor, text, shape, mesh)
+def operand_named(tensor: str, text: str, shape: Shape, dtype: DType, memory: Memory, mesh: Mesh) -> Operand:
+    """Describe an operand. Its memory is that of each chip's share, with any open shards spread widely."""
+    placement = placement_named(tensor, text, shape, mesh.shape)
     if placement is not None:
-        return Operand(shape, dtype, memory=memory, placement=placement)
+        height, width = size_in_tiles(placing.even_share(shape, placement, mesh.shape))
+        if memory.cores and not takes(memory, height, width):
+            raise InputError(f"{memory} is not for each chip's {height}x{width} tiles of {tensor}; give other shards")
+        return Operand(shape, dtype, memory=memory.spread(height, width, mesh.chip), placement=placement)
+    if memory.sharded:
+        raise InputError(f"{tensor} is on the host, so it has no shards; say how it lies with --{tensor}-on")
     return Operand(shape, dtype, Source.TTNN_ON_HOST if dtype.is_block_float else Source.TORCH, placement=None)
 
 
 def request_named(p: Problem, mesh: Mesh, a_on: str, b_on: str, out_on: str | None) -> Request:
     """Describe a logical problem on a mesh, with its tensors placed by name."""
-    if p.transpose_a or p.transpose_b or p.a.sharded or p.b.sharded:
-        raise InputError("a mesh plan is explained for plain interleaved operands; add --mesh 1x1 for one chip's share")
+    if p.transpose_a or p.transpose_b:
+        raise InputError("a mesh plan is explained for untransposed operands; add --mesh 1x1 for one chip's share")
     compute = Compute(
         fidelity=p.fidelity,
         math_approx=p.math_approx,
@@ -69,9 +79,9 @@ def request_named(p: Problem, mesh: Mesh, a_on: str, b_on: str, out_on: str | No
     )
     return Request(
         mesh=mesh,
-        a=operand_named("a", a_on, (p.batch_a, p.M, p.K), DType(p.a_dtype), p.a, mesh.shape),
-        b=operand_named("b", b_on, (p.batch_b, p.K, p.N), DType(p.b_dtype), p.b, mesh.shape),
-        bias=operand_named("b", "host", (1, p.N), DType(p.bias), IN_DRAM, mesh.shape) if p.bias else None,
+        a=operand_named("a", a_on, (p.batch_a, p.M, p.K), DType(p.a_dtype), p.a, mesh),
+        b=operand_named("b", b_on, (p.batch_b, p.K, p.N), DType(p.b_dtype), p.b, mesh),
+        bias=operand_named("b", "host", (1, p.N), DType(p.bias), IN_DRAM, mesh) if p.bias else None,
         activation=p.activation,
         out_dtype=DType(p.out_dtype),
         out_memory=p.out,

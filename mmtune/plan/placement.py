@@ -37,6 +37,11 @@ ROWS = Shard(-2)
 COLUMNS = Shard(-1)
 REPLICATED: Placement = (REPLICATE, REPLICATE)
 ONE_CHIP: Shape = (1, 1)
+PARTIAL_DIM = 1000
+"""A topology can't say "partial", so it says that such an axis shards this dim, which no tensor has.
+
+ttnn's copies and element-wise ops hand that on, and its collectives replace it along the axis that they sum.
+"""
 
 
 class Mesh(NamedTuple):
@@ -53,6 +58,10 @@ def is_sharded(placement: Placement | None) -> bool:
     return any(isinstance(each, Shard) for each in placement or ())
 
 
+def is_partial(placement: Placement | None) -> bool:
+    return PARTIAL in (placement or ())
+
+
 def transposed(placement: Placement) -> Placement:
     """Return the placement that a tensor has once its last two dims are swapped."""
     swaps: dict[AxisPlacement, AxisPlacement] = {ROWS: COLUMNS, COLUMNS: ROWS}
@@ -65,7 +74,7 @@ def of_columns(placement: Placement) -> Placement:
 
 
 def parsed(given: object, rank: int, mesh: Shape) -> Placement:
-    """Read a dim, "replicate" or a ttnn placement, or a sequence of them with one for each axis."""
+    """Read a dim, "replicate", "partial" or a ttnn placement, or a sequence of them with one for each axis."""
     entries = list(given) if isinstance(given, Sequence) and not isinstance(given, str) else [given]
     if len(entries) == 1:
         entries *= len(mesh)
@@ -81,9 +90,12 @@ def _parsed_entry(entry: object, rank: int, chips: int) -> AxisPlacement:
     if entry is None or is_the_word or "Replicate" in type(entry).__name__:
         return REPLICATE
     dim = getattr(entry, "dim", entry)
+    is_marked = hasattr(entry, "dim") and dim == PARTIAL_DIM
+    if is_marked or (isinstance(entry, str) and entry == "partial"):
+        return PARTIAL if chips > 1 else REPLICATE
     if type(dim) is not int:
         raise InputError(
-            f"{entry!r} is no placement; give a dim, 'replicate', ttnn.PlacementShard or PlacementReplicate"
+            f"{entry!r} is no placement; give a dim, 'replicate', 'partial', ttnn.PlacementShard or PlacementReplicate"
         )
     if chips == 1:
         return REPLICATE
@@ -99,7 +111,12 @@ def as_argument(placement: Placement) -> tuple[int | None, ...]:
 
 def named(placement: Placement, letters: str, mesh: Shape) -> str:
     """Write a placement as the command line does. `letters` are those of the last two dims."""
-    words: dict[AxisPlacement, str] = {REPLICATE: "replicate", ROWS: letters[0], COLUMNS: letters[1]}
+    words: dict[AxisPlacement, str] = {
+        REPLICATE: "replicate",
+        PARTIAL: "partial",
+        ROWS: letters[0],
+        COLUMNS: letters[1],
+    }
     return ",".join(words.get(each, "batch") for each, chips in zip(placement, mesh, strict=True) if chips > 1)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from mmtune.errors import InputError, LabelError, ShapeError
 from mmtune.ops.dtypes import DType
-from mmtune.plan.placement import REPLICATE, AxisPlacement, Placement, Shard, is_sharded
+from mmtune.plan.placement import REPLICATE, AxisPlacement, Placement, Shard, is_partial, is_sharded
 from mmtune.plan.request import Operand, Request
 from mmtune.plan.shapes import Shape, at_least_2d, broadcast, product_shape
 
@@ -121,6 +121,7 @@ def product_of(request: Request) -> Product:
     b_rank = len(request.b.shape)
     if not (a_rank and b_rank):
         raise ShapeError(f"both arguments to matmul need to be at least 1D, but they are {a_rank}D and {b_rank}D")
+    _check_partial_sums(request)
     # A vector is a matrix of one row. On the right, it is a transposed one.
     a = _matrix("a", request.a, request.a.dtype, transposed=request.transpose_a and a_rank > 1)
     b = _matrix("b", request.b, _weight_dtype(request), transposed=request.transpose_b or b_rank == 1)
@@ -136,6 +137,20 @@ def product_of(request: Request) -> Product:
     bias_is_a_row = request.bias is not None and is_row(request.bias.shape, shape[-1])
     out_dtype = request.out_dtype or request.a.dtype
     return Product(request, a, b, bias, shape, kept_dims, out_dtype, result_shape, bias_is_a_row)
+
+
+def _check_partial_sums(request: Request) -> None:
+    for name, operand in (("A", request.a), ("B", request.b), ("the bias", request.bias)):
+        if operand and is_partial(operand.placement):
+            raise LabelError(
+                f"{name} holds partial sums; add them up first, with mmtune.redistribute or a collective of your own"
+            )
+    if not is_partial(request.out_placement):
+        return
+    if request.bias or request.activation:
+        raise InputError("a bias or an activation can't be applied to partial sums; apply it after your collective")
+    if request.torch_dtype:
+        raise InputError("a torch result is whole, so it can't hold partial sums; put an operand on the device")
 
 
 def _weight_dtype(request: Request) -> DType:

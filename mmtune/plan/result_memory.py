@@ -39,7 +39,18 @@ def result_memory(product: Product, placement: Placement) -> ResultMemory:
         memory = _as_ttnn_gives(product, problem, shape)
     else:
         memory = out_shards.settled(problem, request.mesh.chip)
+        if memory.cores and not takes(memory, problem.rows, problem.Nt):
+            memory = out_shards.spread(problem, request.mesh.chip)
     return asked if memory == asked.memory and asked.given else ResultMemory(memory, None)
+
+
+def takes(memory: Memory, height: int, width: int) -> bool:
+    """Tell whether ttnn lets a tensor of this many tiles have these shards. The dim that is not cut must match."""
+    if memory.layout == "WIDTH_SHARDED" and memory.shard_h != height:
+        return False
+    if memory.layout == "HEIGHT_SHARDED" and memory.shard_w != width:
+        return False
+    return out_shards.holds(memory, height, width)
 
 
 def _as_ttnn_gives(product: Product, problem: Problem, shape: Shape) -> Memory:

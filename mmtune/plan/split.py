@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from mmtune.errors import InputError
 from mmtune.ops.dtypes import DType
 from mmtune.ops.tensors import TILE
 from mmtune.plan import collectives
@@ -12,8 +13,9 @@ from mmtune.plan import placement as placing
 from mmtune.plan.collectives import Collective
 from mmtune.plan.placement import COLUMNS, PARTIAL, REPLICATE, ROWS, AxisPlacement, Placement, Shard
 from mmtune.plan.product import Matrix, Product
+from mmtune.plan.result_memory import takes
 from mmtune.plan.shapes import Shape
-from mmtune.plan.steps import wide
+from mmtune.plan.steps import size_in_tiles, wide
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,44 @@ class Split:
 
 
 def splits(product: Product) -> Iterator[Split]:
-    """Yield every split whose sizes divide evenly, and whose collectives the mesh can run."""
+    """Yield every split whose sizes divide evenly, whose collectives the mesh can run, and that suits the call."""
+    found = list(_even_splits(product))
+    if not found and placing.is_partial(product.request.out_placement):
+        raise InputError(
+            "no split leaves the partial sums that out_placement asks for; K must divide evenly among those chips, "
+            "and operands that are placed otherwise need a fabric"
+        )
+    if product.has_other_tiles:
+        found = _with_the_fewest_collectives(found)
+    return iter(_for_the_shard_spec(product, found))
+
+
+def _with_the_fewest_collectives(found: list[Split]) -> list[Split]:
+    """Stay closest to the plain call. With tiles that are not 32x32, ttnn refuses many cuts and many other sizes."""
+
+    def count(split: Split) -> int:
+        return len(split.out_collectives) + sum(len(share.collectives) for share in split.shares.values())
+
+    fewest = min(map(count, found), default=0)
+    return [split for split in found if count(split) == fewest]
+
+
+def _for_the_shard_spec(product: Product, found: list[Split]) -> list[Split]:
+    """Keep the splits whose result a caller's shard spec was made for, if there are any."""
+    request = product.request
+    if not request.out_memory.cores or len(found) == 1:
+        return found
+
+    def tiles_of(split: Split) -> tuple[int, int]:
+        placement = product.result_placement(split.out)
+        return size_in_tiles(placing.even_share(product.result_shape, placement, request.mesh.shape))
+
+    held = [split for split in found if takes(request.out_memory, *tiles_of(split))]
+    most_tiles = max((math.prod(tiles_of(split)) for split in held), default=0)
+    return [split for split in held if math.prod(tiles_of(split)) == most_tiles] or found
+
+
+def _even_splits(product: Product) -> Iterator[Split]:
     mesh = product.request.mesh
     asked = product.asked_placement()
     dims = [Shard(dim) for dim in range(-1, -len(product.shape) - 1, -1) if product.shape[dim] > 1]
@@ -71,6 +110,8 @@ def _split(product: Product, roles: Placement, out: Placement) -> Split | None:
     wanted = ((product.a.shape, a_placement), (product.b.shape, b_placement), (product.shape, out))
     if any(placing.local_shape(shape, placement, mesh) is None for shape, placement in wanted):
         return None
+    if any(end == PARTIAL and role != PARTIAL for role, end in zip(roles, out, strict=True)):
+        return None
     shares = {"a": share_of(product.a, a_placement, mesh), "b": share_of(product.b, b_placement, mesh)}
     out_collectives = collectives.between(product.shape, roles, out, mesh)
 
@@ -78,7 +119,8 @@ def _split(product: Product, roles: Placement, out: Placement) -> Split | None:
     bias_cannot_be_fused = product.has_broadcast_bias or (product.bias is not None and has_batched_b)
     regroups_rows = product.column_becomes_rows or not collectives.are_between_tiles(out_collectives, mesh)
     would_round_twice = product.out_dtype.is_block_float and regroups_rows
-    finishes_late = PARTIAL in roles or bias_cannot_be_fused or would_round_twice
+    is_summed = roles.count(PARTIAL) > out.count(PARTIAL)
+    finishes_late = is_summed or bias_cannot_be_fused or would_round_twice
     if product.bias and product.bias_is_a_row:
         shares["bias"] = share_of(product.bias, placing.of_columns(out if finishes_late else roles), mesh)
     elif product.bias:

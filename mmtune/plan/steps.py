@@ -11,7 +11,7 @@ from mmtune.ops.dtypes import DType
 from mmtune.ops.matmul import launch
 from mmtune.ops.matmul.launch import IN_DRAM
 from mmtune.ops.tensors import TILE, Memory, tiles
-from mmtune.plan.placement import ONE_CHIP, Mesh, Placement, Shard
+from mmtune.plan.placement import ONE_CHIP, PARTIAL, PARTIAL_DIM, AxisPlacement, Mesh, Placement, Shard
 from mmtune.plan.shapes import Shape, broadcast
 from mmtune.selector.decision import Step
 
@@ -200,14 +200,19 @@ def copy_ns(chip: Chip, size_bytes: float) -> float:
 
 def distribution(placement: Placement, rank: int, mesh: Shape) -> tuple[list[Call], Call]:
     """Describe a placement as ttnn's list of placements and the mesh shape that they are for."""
-    entries = [
-        call("PlacementShard", each.dim + rank) if isinstance(each, Shard) else call("PlacementReplicate")
-        for each in placement
-    ]
+    entries = [_ttnn_placement(each, rank) for each in placement]
     # ttnn can't name one dim on two axes, but says the same with one axis over all the chips.
     if isinstance(placement[0], Shard) and placement[0] == placement[1]:
         return entries[:1], call("MeshShape", [math.prod(mesh)])
     return entries, call("MeshShape", *mesh)
+
+
+def _ttnn_placement(placement: AxisPlacement, rank: int) -> Call:
+    if isinstance(placement, Shard):
+        return call("PlacementShard", placement.dim + rank)
+    if placement == PARTIAL:
+        return call("PlacementShard", PARTIAL_DIM)
+    return call("PlacementReplicate")
 
 
 def topology_line(tensor: Variable, placement: Placement, rank: int, mesh: Shape) -> Line:

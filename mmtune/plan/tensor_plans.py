@@ -5,7 +5,7 @@ from mmtune.ops.calls import call
 from mmtune.plan import collectives, transfers
 from mmtune.plan import placement as placing
 from mmtune.plan.chooser import Chooser
-from mmtune.plan.placement import Mesh, Placement
+from mmtune.plan.placement import PARTIAL, Mesh, Placement
 from mmtune.plan.product import Matrix, product_of
 from mmtune.plan.request import Operand, Request, Source
 from mmtune.plan.split import share_of
@@ -39,6 +39,8 @@ def redistribution(mesh: Mesh, operand: Operand, target: Placement) -> tuple[Ste
     is_matrix = operand.source is Source.DEVICE and len(operand.shape) >= 2
     if not is_matrix or placing.local_shape(operand.shape, target, mesh.shape) is None:
         raise InputError("redistribute takes a device matrix whose sizes divide evenly as asked; shard another dim")
+    if any(end == PARTIAL and now != PARTIAL for now, end in zip(operand.placement or (), target, strict=True)):
+        raise InputError("only a product can leave partial sums; ask mmtune.matmul for them with out_placement=")
     matrix = Matrix("a", operand, operand.shape, operand.dtype)
     share = share_of(matrix, target, mesh.shape)
     if collectives.need_fabric(share.collectives) and not mesh.fabric:
@@ -46,7 +48,7 @@ def redistribution(mesh: Mesh, operand: Operand, target: Placement) -> tuple[Ste
     steps = Steps(mesh)
     tensor, _ = transfers.on_device(steps, matrix, target, share.dtype)
     tensor = steps.typecast(tensor, share.dtype)
-    tensor = collectives.write(steps, "it", tensor, share.collectives, Chooser(mesh.chip).collective)
+    tensor = collectives.write(steps, "it", tensor, share.collectives, Chooser(mesh.chip))
     if not share.collectives:
         tensor = steps.apply(steps.in_dram(tensor), call("clone"))
     steps.set_topology(tensor, target)

@@ -4,20 +4,23 @@ import math
 from dataclasses import dataclass, replace
 
 from mmtune.errors import AccuracyError
+from mmtune.ops import Chip
 from mmtune.ops.calls import DEVICE, OUT, Line, Method, Variable, call
+from mmtune.ops.dtypes import DType
 from mmtune.ops.matmul import Problem, launch
 from mmtune.ops.matmul.config import as_computed
 from mmtune.ops.matmul.launch import IN_DRAM
 from mmtune.ops.tensors import Memory
-from mmtune.plan import collectives, fusing, limits, transfers
+from mmtune.plan import collectives, fusing, limits, staging, transfers
 from mmtune.plan import placement as placing
 from mmtune.plan.chooser import Chooser
+from mmtune.plan.collectives import Collective, Kind
 from mmtune.plan.placement import ONE_CHIP, Placement
 from mmtune.plan.product import Matrix, Product
 from mmtune.plan.request import Source
-from mmtune.plan.result_memory import result_memory
-from mmtune.plan.shapes import Route, Side, at_least_2d, batches, matrix, product_shape
-from mmtune.plan.split import Split
+from mmtune.plan.result_memory import ResultMemory, result_memory
+from mmtune.plan.shapes import Route, Shape, Side, at_least_2d, batches, matrix, product_shape
+from mmtune.plan.split import Split, needs_fabric
 from mmtune.plan.steps import Local, Steps
 from mmtune.plan.transfers import Upload
 from mmtune.selector.decision import Decision
@@ -49,6 +52,17 @@ class Plan:
     over_budget: bool = False
     widens: bool = False
     """A block-float operand is cut or joined inside a tile, so it is used as bf16."""
+    held_l1_bytes: int = 0
+    """What the plan's earlier steps hold of each core's L1 while the matmul runs."""
+    stages_in_l1: bool = False
+    """It may pass small tensors through L1 on their way to or from a collective."""
+    keeps_semaphores: bool = False
+    """Its first run leaves semaphores in L1 for good."""
+
+    def needs_more_room(self, chip: Chip, has_run: bool) -> bool:
+        """Tell whether L1 is too crowded for the steps around the matmul."""
+        is_exposed = self.stages_in_l1 or (self.keeps_semaphores and not has_run)
+        return is_exposed and staging.is_crowded(chip)
 
 
 class Writer:
@@ -72,6 +86,14 @@ class Writer:
         is_followed = self.split.out_collectives or self.split.finishes_late or strategy.fused
         self.writes_the_result = not (self.is_reshaped or is_followed or product.unbiased_shape != product.shape)
         """The matmul writes the result where the caller wants it."""
+        has_collectives = self.split.out_collectives or any(share.collectives for share in shares.values())
+        is_decode = "L1" in (self.request.a.memory.buffer, self.result.memory.buffer) or self._has_sharded_weight()
+        can_stage = not (chooser.l1_is_crowded or strategy.fused or product.has_other_tiles)
+        self.stages_in_l1 = bool(has_collectives and is_decode and can_stage)
+        """Small tensors go through L1 between the matmul and a collective."""
+        self.held_l1_bytes = 0
+        self.is_delivered = self.writes_the_result
+        """The result is where the caller wants it."""
         is_one_matmul = self.mesh.shape == ONE_CHIP and not (self.split.finishes_late or route.swapped or route.folded)
         self.budget = None if is_one_matmul or product.has_other_tiles else chooser.budget(product)
         """None if the local matmul's own budget is the whole product's."""
@@ -89,7 +111,7 @@ class Writer:
         placement = product.result_placement(self.split.out)
         if self.split.finishes_late:
             out = finished(self.steps, product, out, bias, placement)
-        deliver(self.steps, product, out, placement, is_in_place=self.writes_the_result)
+        deliver(self.steps, product, out, placement, is_in_place=self.is_delivered)
 
         decision = whole_decision(decision, product, self.steps, self.uploads)
         over_budget = False
@@ -100,7 +122,31 @@ class Writer:
         if self.mesh.shape != ONE_CHIP:
             decision = replace(decision, placements=self._named_placements())
         widens = any(self.split.shares[each.name].dtype != each.dtype for each in product.matrices)
-        return Plan(self.strategy, decision, self.uploads, placement, over_budget, widens)
+        return Plan(
+            self.strategy,
+            decision,
+            self.uploads,
+            placement,
+            over_budget,
+            widens,
+            held_l1_bytes=self.held_l1_bytes,
+            stages_in_l1=self.stages_in_l1,
+            keeps_semaphores=needs_fabric(self.split) and not self.chooser.l1_is_crowded,
+        )
+
+    def _has_sharded_weight(self) -> bool:
+        """Tell whether the matmul gets B width-sharded in DRAM, so that its fastest family works on L1 shards."""
+        b = self.product.b
+        memory = self.strategy.weight_memory if b.is_whole_on_host else b.operand.memory
+        return memory.is_a("DRAM_WIDTH_SHARDED") and not self.split.shares["b"].collectives
+
+    def _staged(self, shape: Shape, dtype: DType, beside: Collective) -> Memory:
+        """Choose where a tensor lies between the matmul and a collective."""
+        mesh = self.mesh.shape
+        if not (self.stages_in_l1 and beside.takes_l1(mesh)) or self.strategy.route.swapped:
+            return IN_DRAM
+        as_shards = self._has_sharded_weight() and beside.kind is not Kind.PARTITION
+        return staging.in_l1_if_small(shape, dtype, self.mesh.chip, as_shards)
 
     def _operand(self, operand: Matrix) -> Local:
         """Bring an operand to the device, and to the placement that the split wants."""
@@ -117,9 +163,13 @@ class Writer:
         if tensor.dtype != share.dtype:
             tensor = self.steps.typecast(tensor, share.dtype)
             self.steps.end_copy(f"typecast {operand.name} to {share.dtype}", tensor)
-        if self.strategy.fused:
+        if self.strategy.fused or not share.collectives:
             return tensor
-        return collectives.write(self.steps, operand.name, tensor, share.collectives, self.chooser.collective)
+        memory = self._staged(share.shape, share.dtype, share.collectives[-1]) if operand.name == "a" else IN_DRAM
+        into = ResultMemory(memory, None)
+        tensor = collectives.write(self.steps, operand.name, tensor, share.collectives, self.chooser, into)
+        self.held_l1_bytes += staging.l1_bytes(tensor.memory, tensor.shape, tensor.dtype, self.mesh.chip)
+        return tensor
 
     def _becomes_a_row(self, operand: Matrix, tensor: Local) -> bool:
         rank = len(tensor.shape)
@@ -185,29 +235,48 @@ class Writer:
             out_dtype=self.split.local_out_dtype,
             a_mem=str(a.memory),
             b_mem=str(b.memory),
-            out_mem=str(self.result.memory if self.writes_the_result else IN_DRAM),
+            out_mem=str(self._written_memory(product_shape(a.shape, b.shape, transpose_a, transpose_b))),
             transpose_a=transpose_a,
             transpose_b=transpose_b,
             bias=bias.dtype if bias else "",
             activation="" if self.split.finishes_late else self.request.activation,
         )
 
+    def _written_memory(self, shape: Shape) -> Memory:
+        """Choose where the matmul writes its result, which has this shape."""
+        if self.writes_the_result:
+            return self.result.memory
+        if self.split.out_collectives:
+            return self._staged(shape, self.split.local_out_dtype, self.split.out_collectives[0])
+        return IN_DRAM
+
     def _decide(self, problem: Problem) -> Decision:
         if self.product.has_other_tiles:
             return self.chooser.left_to_ttnn(problem)
         error_limit = self.budget.room_beside(self.later_error) if self.budget else None
         try:
-            return self.chooser.matmul(problem, error_limit)
+            return self.chooser.matmul(problem, error_limit, self.held_l1_bytes)
         except AccuracyError as error:
             raise AccuracyError(str(error), math.hypot(error.best_error, self.later_error)) from None
 
     def _summed(self, out: Local, decision: Decision) -> Local:
         """Add up any partial sums, and bring the result to its final placement."""
         in_fp32 = bool(as_computed(decision.problem, decision.config).fp32_dest_acc)
-        for each in self.split.out_collectives:
-            parts = collectives.safe_sums(each, self.mesh.shape, in_fp32)
-            out = collectives.write(self.steps, "out", out, parts, self.chooser.collective)
+        if not self.split.out_collectives:
+            return out
+        into = self.result if self._a_collective_may_deliver() else ResultMemory(IN_DRAM, None)
+        out = collectives.write(self.steps, "out", out, self.split.out_collectives, self.chooser, into, in_fp32)
+        self.is_delivered = into is self.result and out.memory == into.memory
         return out
+
+    def _a_collective_may_deliver(self) -> bool:
+        """Tell whether nothing follows the last collective, and the result leaves it enough of L1."""
+        product = self.product
+        is_finished = not (product.bias or self.request.activation) and self.split.local_out_dtype == product.out_dtype
+        if not (self.stages_in_l1 and is_finished and product.result_shape == product.shape):
+            return False
+        shape = placing.even_share(product.shape, self.split.out, self.mesh.shape)
+        return staging.l1_bytes(self.result.memory, shape, product.out_dtype, self.mesh.chip) <= staging.SMALL_BYTES
 
     def _named_placements(self) -> dict[str, str]:
         letters = {
@@ -224,6 +293,8 @@ def finished(steps: Steps, product: Product, out: Local, bias: Local | None, pla
     mesh = steps.mesh.shape
     if product.has_broadcast_bias:  # It lines up with the result, which lacks the dims of any vector.
         out = steps.reshaped(out, at_least_2d(placing.even_share(product.unbiased_shape, placement, mesh)))
+    if bias or product.request.activation:
+        out = steps.in_dram(out)
     if bias:
         out = steps.added(out, bias, "add the bias")
     if activation := product.request.activation:

@@ -164,6 +164,9 @@ class Call:
             self._plan_again()
 
     def _fits(self, runnable: Runnable, chip: Chip) -> bool:
+        if runnable.plan.needs_more_room(chip, runnable.has_run):
+            return False
+        chip = replace(chip, l1_bytes=chip.l1_bytes - runnable.plan.held_l1_bytes)
         decision = runnable.plan.decision
         has_rules = runnable.plan.strategy and not (self.request.a.has_other_tiles or self.request.b.has_other_tiles)
         if not has_rules or chip == decision.chip:

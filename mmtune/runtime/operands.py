@@ -165,7 +165,7 @@ def _of_ttnn(tensor: Tensor, mesh: Shape, override: object) -> Operand:
     if on_host and len(ttnn.get_device_tensors(tensor)) == 1:
         return whole_on_host
     placement = _placement_of(tensor, mesh) if override is None else placing.parsed(override, len(local_shape), mesh)
-    if on_host and not placing.is_sharded(placement):
+    if on_host and placement == REPLICATED:
         return whole_on_host
     tile = tensor.tile
     return Operand(

@@ -87,12 +87,19 @@ def _before(config: Config, move: str, memory: Memory, transposed: bool) -> list
 def _before_a(p: Problem, chip: Chip, config: Config, b: Variable) -> list[Call]:
     ops = _before(config, "move_a", p.a, p.transpose_a)
     if config.get("move_a") and config["family"] == "dram_sharded":
+        if _reshards_directly(p.a):
+            ops = []
         cores = config["in0_shard_cores"]
         shards = Memory("L1", "WIDTH_SHARDED", shard_h=1, shard_w=p.Kt // cores, cores=cores)
         ops.append(call("to_memory_config", replace(shards, row=min(cores, chip.grid_x))))
     if config.get("move_a") and p.batch_a < p.batch_b:
         ops += repeat(DType(p.a_dtype), BatchRepeats(b))
     return ops
+
+
+def _reshards_directly(memory: Memory) -> bool:
+    """Tell whether one op goes between these shards and the DRAM-sharded family's. Others go by way of DRAM."""
+    return memory.is_a("L1_WIDTH_SHARDED") and not memory.col_major
 
 
 def repeat(dtype: DType, times: Expression) -> list[Call]:
@@ -120,7 +127,7 @@ def _after(p: Problem, chip: Chip, config: Config, memory_config: Expression | N
     if not config.get("move_out"):
         return []
     ops = []
-    if config["family"] == "dram_sharded" and p.out.sharded:
+    if config["family"] == "dram_sharded" and p.out.sharded and not _reshards_directly(p.out):
         ops.append(call("to_memory_config", IN_DRAM))
     ops.append(call("to_memory_config", memory_config or p.out.spread(p.rows, p.Nt, chip)))
     return ops
