@@ -19,7 +19,7 @@ def checkout_steps(board):
     if board in MESH_SHAPES:
         yield Step("meshes", [*tests, "tests/test_mesh.py"])
     if board == "t3k":
-        yield Step("rings and the fused ops", [*tests, "--fabric", "ring", "tests/test_mesh.py"])
+        yield Step("rings and the fused ops", [*tests, "--fabric", "ring", "tests/test_mesh.py", "tests/test_fused.py"])
 
 
 def main(board=None):

@@ -16,7 +16,7 @@ from mmtune.ops.matmul.problem import FIDELITIES
 from mmtune.ops.table import ceil_div, divisors
 from mmtune.ops.tensors import DRAM, TILE, memory_named
 from mmtune.plan import placement as placing
-from mmtune.plan import planner, tensor_plans
+from mmtune.plan import fusing_advice, planner, tensor_plans
 from mmtune.plan.placement import COLUMNS, REPLICATE, ROWS, AxisPlacement
 from mmtune.plan.product import product_of
 from mmtune.plan.request import Request, Source
@@ -222,6 +222,9 @@ def for_mesh(request: Request) -> list[Advice]:
         left_sharded = replace(request, out_placement=None)
         found.append(Advice("leave the result sharded", before_ns, _time_ns(left_sharded), 0, _mesh_call(left_sharded)))
     worth_saying = [advice for advice in found if advice.after_ns < (1 - MIN_GAIN) * before_ns]
+    for tip in fusing_advice.tips(request):
+        code = "\n".join([*tip.comments, _mesh_call(request)])
+        worth_saying.append(Advice(tip.change, before_ns, tip.after_ns, 0, code))
     return sorted(worth_saying, key=lambda advice: advice.after_ns)
 
 
