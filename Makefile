@@ -33,7 +33,8 @@ demo: $(READY)
 # A process gets one mock board, so each is a run of its own. What does not depend on the chip runs on p150 alone.
 test: export OMP_NUM_THREADS = 1
 CHIPS := p150 n150 p100
-CHIP_TESTS := tests/test_validity.py tests/test_runtime.py tests/test_existing_models.py tests/test_one_decision.py
+CHIP_TESTS := tests/test_validity.py tests/test_runtime.py tests/test_existing_models.py tests/test_one_decision.py \
+	tests/test_llama_layer.py
 MESHES := galaxy-8x4-line t3k-2x4-line t3k-1x8-ring t3k-1x8-line n300-1x2-line p300-1x2-line
 test: $(READY)
 	$(MAKE) --no-print-directory --jobs 2 --keep-going --output-sync test-host $(addprefix test-on-,$(CHIPS)) \
@@ -70,6 +71,7 @@ bench: $(READY)
 
 audit: $(READY)
 	for board in $(CHIPS); do $(MMTUNE) audit sweeps/random.toml --board $$board || exit; done
+	$(MMTUNE) audit sweeps/random-mesh.toml --board t3k
 
 # These two run real kernels, so they need the simulator or a card.
 audit-values: $(READY)

@@ -94,9 +94,7 @@ def _parsed_entry(entry: object, rank: int, chips: int) -> AxisPlacement:
     if is_marked or (isinstance(entry, str) and entry == "partial"):
         return PARTIAL if chips > 1 else REPLICATE
     if type(dim) is not int:
-        raise InputError(
-            f"{entry!r} is no placement; give a dim, 'replicate', 'partial', ttnn.PlacementShard or PlacementReplicate"
-        )
+        raise InputError(f"{entry!r} is no placement; give a dim, 'replicate', 'partial', or one of ttnn's placements")
     if chips == 1:
         return REPLICATE
     if not -rank <= dim < rank:

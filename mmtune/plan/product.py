@@ -143,7 +143,8 @@ def _check_partial_sums(request: Request) -> None:
     for name, operand in (("A", request.a), ("B", request.b), ("the bias", request.bias)):
         if operand and is_partial(operand.placement):
             raise LabelError(
-                f"{name} holds partial sums; add them up first, with mmtune.redistribute or a collective of your own"
+                f"{name} holds partial sums; add them up first, with mmtune.redistribute or a collective of your own. "
+                "If you have, say how it lies with placements="
             )
     if not is_partial(request.out_placement):
         return

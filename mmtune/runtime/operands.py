@@ -17,6 +17,7 @@ from mmtune.plan.placement import ONE_CHIP, REPLICATED, Mesh, Placement
 from mmtune.plan.product import HOW_TO_OVERRIDE
 from mmtune.plan.request import Operand, Request, Source
 from mmtune.plan.shapes import Shape
+from mmtune.runtime import partial_sums
 from mmtune.runtime.keywords import Keywords, activation_name, compute_of, exact_memory_config, grid_size
 
 TORCH_DTYPES = {
@@ -117,7 +118,10 @@ def _out_placement(given: object, a: Operand, b: Operand, mesh: Shape) -> Placem
         return None
     ranks = (len(a.shape), len(b.shape))
     result_rank = max(*ranks, 2) - ranks.count(1)  # A vector's dim is dropped from the result.
-    return placing.parsed(given, result_rank, mesh)
+    placement = placing.parsed(given, result_rank, mesh)
+    if placing.is_partial(placement):
+        partial_sums.watch()
+    return placement
 
 
 def _torch_result_dtype(a: AnyTensor, b: AnyTensor, keywords: Keywords) -> str:
