@@ -28,6 +28,7 @@ MAX_MEDIAN_DECISION_MS = 8
 MAX_WORST_DECISION_MS = 50
 MAX_IMPORT_SHARE_OF_TTNN = 0.5
 MAX_MESH_ADDED_US = 30
+MAX_HOST_WEIGHT_ADDED_US = 60
 missed: list[str] = []
 
 TIME_THE_IMPORTS = """
@@ -158,7 +159,8 @@ def mesh() -> None:
         )
     text = f"{ours_us - plain_us:.1f} ({ours_us / plain_us:.2f}x of {plain_us:.0f})"
     report("warm mesh plan, added (us)", ours_us - plain_us, MAX_MESH_ADDED_US, text)
-    print(f"{'the same with a host weight':44} {from_host_us - plain_us:.1f} ({from_host_us / plain_us:.2f}x)")
+    text = f"{from_host_us - plain_us:.1f} ({from_host_us / plain_us:.2f}x)"
+    report("the same with a host weight", from_host_us - plain_us, MAX_HOST_WEIGHT_ADDED_US, text)
 
 
 def _ttnn_calls_of(run: Callable[[], object]) -> list[Callable[[], object]]:
