@@ -29,7 +29,7 @@ class Projection(NamedTuple):
     K: int
     N: int
     is_row_parallel: bool
-    """The mesh's long axis splits its K. On a galaxy the short axis splits whichever of K and N the long one doesn't."""
+    """The long mesh axis splits its K. On a galaxy the short axis splits whichever of K and N is left."""
 
 
 LAYER = {

@@ -9,6 +9,7 @@ import torch
 from problems import MATMUL, call, loaded, one_of_each_family
 
 import mmtune
+from mmtune.errors import FallbackWarning
 from mmtune.measure import gate, timers
 from mmtune.measure.bench import Bench
 from mmtune.ops.chip import chip_of, stand_in
@@ -17,6 +18,9 @@ from mmtune.ops.matmul.candidate import FAMILIES
 from mmtune.selector import ranker, settings
 
 pytestmark = [pytest.mark.sim, pytest.mark.card]
+needs_traces = pytest.mark.skipif(
+    bool(stand_in() and os.environ.get("TT_METAL_SLOW_DISPATCH_MODE")), reason="traces need fast dispatch"
+)
 SHARDS = {"a_mem": "l1_width", "b_mem": "dram_width", "out_mem": "l1_width"}
 PROBLEMS = {
     "ragged": Problem(200, 250, 300, bias=True),
@@ -127,9 +131,34 @@ def test_the_gate_catches_an_unwritten_output_an_overrun_and_a_wrong_value(ttnn,
     assert "past the end" in outcomes[1][1]
 
 
-@pytest.mark.skipif(
-    bool(stand_in() and os.environ.get("TT_METAL_SLOW_DISPATCH_MODE")), reason="traces need fast dispatch"
-)
+@needs_traces
+def test_a_replay_harms_no_host_weight(ttnn, device, monkeypatch):
+    """Capture decode, run prefill with a weight that is new, replay decode, and run prefill again."""
+    monkeypatch.delenv("MMTUNE_STRICT")
+    torch.manual_seed(0)
+    token, prompt = torch.randn(32, 64).bfloat16(), torch.randn(64, 64).bfloat16()
+    up, down = torch.randn(64, 512).bfloat16(), torch.randn(512, 64).bfloat16()
+    late = torch.randn(64, 128).bfloat16()  # It fits where decode's hidden tensor was.
+    token_there, prompt_there = (ttnn.from_torch(x, layout=ttnn.TILE_LAYOUT, device=device) for x in (token, prompt))
+
+    def decode():
+        return mmtune.matmul(mmtune.matmul(token_there, up), down)
+
+    decode()
+    trace = ttnn.begin_trace_capture(device)
+    decoded = decode()
+    ttnn.end_trace_capture(device, trace)
+    try:
+        with pytest.warns(FallbackWarning, match="at every call"):
+            mmtune.matmul(prompt_there, late)
+        ttnn.execute_trace(device, trace, blocking=True)
+        assert_near(ttnn.to_torch(decoded), token.float() @ up.float() @ down.float())
+        assert_near(ttnn.to_torch(mmtune.matmul(prompt_there, late)), prompt.float() @ late.float())
+    finally:
+        ttnn.release_trace(device, trace)
+
+
+@needs_traces
 def test_the_trace_timer_sees_more_work_take_longer(ttnn, device):
     times = []
     for problem, operands in loaded([Problem(32, 32, 32), Problem(32, 4096, 32)], device, seed=0):

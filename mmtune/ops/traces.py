@@ -56,7 +56,8 @@ def watch() -> None:
 
 def before_capture(device: Device, name: Hashable, prepare: Callable[[], object]) -> None:
     """Have something done just before the device's first trace is begun, since a capture can't write to the device."""
-    resources.kept(device, _WAITING, dict)[name] = prepare
+    waiting: dict[Hashable, Callable[[], object]] = resources.kept(device, _WAITING, dict)
+    waiting[name] = prepare
 
 
 def _prepare(device: Device) -> None:

@@ -15,8 +15,8 @@ from mmtune.ops.matmul.l1 import operand_bytes
 from mmtune.ops.matmul.problem import FIDELITIES
 from mmtune.ops.table import ceil_div, divisors
 from mmtune.ops.tensors import DRAM, TILE, memory_named
-from mmtune.plan import placement as placing
 from mmtune.plan import fusing_advice, planner, tensor_plans
+from mmtune.plan import placement as placing
 from mmtune.plan.placement import COLUMNS, REPLICATE, ROWS, AxisPlacement
 from mmtune.plan.product import product_of
 from mmtune.plan.request import Request, Source

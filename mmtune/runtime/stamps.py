@@ -23,7 +23,7 @@ class Watcher:
     def __init__(self, host: TorchTensor) -> None:
         self._has_version = not host.is_inference()
         positions = np.unravel_index(_sample_indices(host), tuple(host.shape))
-        self._offsets: Array = sum(position * stride for position, stride in zip(positions, host.stride(), strict=True))
+        self._offsets: Array = np.array(host.stride()) @ np.array(positions)
         self._address = 0
         self._elements: Array = np.zeros(0)
 
