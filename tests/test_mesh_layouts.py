@@ -10,6 +10,7 @@ from mmtune.checks.plan_op import Problem
 from mmtune.errors import InputError, LabelError
 from mmtune.ops import resources
 from mmtune.ops.chip import chip_of, free_l1_bytes
+from mmtune.ops.collective import SEMAPHORE_BYTES
 from mmtune.ops.tensors import fill_l1, memory_named
 
 pytestmark = pytest.mark.mesh
@@ -84,6 +85,16 @@ def test_a_collective_in_a_crowded_l1_leaves_nothing_there(ttnn, device, shadow,
     del filler
     shadow.calls.clear()  # Their keywords hold the semaphores.
     assert free_l1_bytes(device) == free_bytes
+
+
+@pytest.mark.parametrize("where", ["replicate", (None, -1)], ids=["all_reduce", "reduce_scatter"])
+def test_a_small_sum_takes_no_more_l1_than_its_semaphores(ttnn, device, where):
+    """On a ring, ttnn's own way to sum such a tensor leaves its semaphores 512 KB down."""
+    a = placed(ttnn, device, A, (None, -1))
+    b = placed(ttnn, device, values(1, 1, 512, 4096), (None, -2))
+    free_bytes = free_l1_bytes(device)
+    mmtune.matmul(a, b, out_placement=where)
+    assert free_bytes - free_l1_bytes(device) <= SEMAPHORE_BYTES
 
 
 def test_semaphores_for_a_crowded_l1_are_made_before_a_capture(ttnn, device, monkeypatch):

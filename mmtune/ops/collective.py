@@ -28,6 +28,11 @@ WIDTH_DIM = 3
 LINK_PEAK_GBPS = {WORMHOLE: 12.5, BLACKHOLE: 50.0}
 ALL_REDUCE_HANGS_AT = 32
 """The number of chips along an axis from which `ttnn.all_reduce` is not used (#43749)."""
+DIRECT_SCATTER_MAX_BYTES = 512 * 1024
+"""On a ring, ttnn sums a tensor up to this size in one hop, unless it is told where to put the intermediate.
+
+That path stages up to 512 KB of each core's L1 and makes lasting semaphores below it, so mmtune never takes it.
+"""
 
 _IN_DRAM = memory_named(DRAM)
 _MAX_BYTES = 64 * 2**30
@@ -118,7 +123,7 @@ def lines_for_crowded_l1(
             "experimental.all_gather_async", persistent_output_buffer=None, **synchronisation, **keywords
         )
     line, synchronisation = semaphores(chip, (kind, axis), count=3, lent=True)
-    keywords |= {"persistent_output_buffers": None, "intermediate_memory_config": _IN_DRAM}
+    keywords["persistent_output_buffers"] = None
     return [line], call("experimental.reduce_scatter_minimal_async", **synchronisation, **keywords)
 
 
@@ -126,8 +131,10 @@ def _keywords(
     kind: str, chip: Chip, config: Config, dim: int, axis: int, fp32_acc: bool, memory: Expression
 ) -> dict[str, Expression]:
     keywords: dict[str, Expression] = {"cluster_axis": axis, "memory_config": memory}
-    if fp32_acc and kind == "reduce_scatter":
-        keywords["compute_kernel_config"] = fp32_compute_config(chip.arch)
+    if kind == "reduce_scatter":
+        keywords["intermediate_memory_config"] = _IN_DRAM  # See DIRECT_SCATTER_MAX_BYTES.
+        if fp32_acc:
+            keywords["compute_kernel_config"] = fp32_compute_config(chip.arch)
     if kind != "all_reduce":
         keywords["dim"] = dim
     if config.get("family") == "default":

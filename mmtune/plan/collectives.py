@@ -153,7 +153,10 @@ def write(
     mesh = steps.mesh.shape
     # all_reduce makes its own semaphores and takes no shards, so then its two halves are run instead.
     in_parts = chooser.l1_is_crowded or tensor.memory.sharded or into.memory.sharded
-    parts = [part for each in found for part in safe_sums(each, mesh, in_fp32, in_parts)]
+    parts: list[Collective] = []
+    for each in found:
+        would_strand_l1 = _is_summed_directly(each, tensor.dtype, steps.mesh)
+        parts += safe_sums(each, mesh, in_fp32, in_parts or would_strand_l1)
     for number, each in enumerate(parts, 1):
         if tensor.has_other_tiles or not each.takes(tensor.memory, tensor.shape, mesh):
             tensor = steps.in_dram(tensor)
@@ -167,6 +170,12 @@ def write(
             tensor, time_ns = _over_the_fabric(steps, tensor, each, chooser, target)
         steps.end_step(_step_name(name, each), time_ns)
     return tensor
+
+
+def _is_summed_directly(step: Collective, dtype: DType, mesh: Mesh) -> bool:
+    """Tell whether `ttnn.all_reduce`, which can't be told otherwise, would take the ring's path for small tensors."""
+    is_small = tensor_bytes(step.full_shape, dtype) <= collective.DIRECT_SCATTER_MAX_BYTES
+    return is_small and mesh.rings[step.axis]
 
 
 def _step_name(tensor: str, step: Collective) -> str:
