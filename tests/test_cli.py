@@ -47,7 +47,7 @@ def assert_one_line(result, cause):
         (BLOCK + 'N = 64\nbias = "true"', "bias is 'true'"),
         (BLOCK + 'N = 64\ndtype = "bf16"', "a_dtype, b_dtype"),
         ('[[problems]]\nmodel = "lama-3.1-8b"', "did you mean 'llama-3.1-8b'?"),
-        ("format = 2\n" + BLOCK, "upgrade mmtune"),
+        ("format = 99\n" + BLOCK, "upgrade mmtune"),
         ("", "no problems"),
         ("M = ", "not valid TOML"),
         pytest.param("M = " + "[" * 5000 + "]" * 5000, "spec.toml", id="deep lists"),

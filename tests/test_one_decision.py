@@ -13,7 +13,7 @@ import pytest
 from conftest import python
 
 import mmtune
-from mmtune.errors import NoConfigError, ShapeError
+from mmtune.errors import FallbackWarning, NoConfigError, ShapeError
 from mmtune.ops.chip import chip_of
 
 TILE = 32
@@ -522,4 +522,6 @@ def test_threads_get_their_own_results_and_share_the_weights(ttnn, device):
 def test_threads_may_evict_each_others_weights(ttnn, device, monkeypatch):
     monkeypatch.setenv("MMTUNE_WEIGHT_CACHE_MB", "0.07")  # room for one of them
     weights = [values(256, columns) for columns in (64, 96, 128)]
-    assert call_in_threads(ttnn, device, weights) > len(weights)
+    monkeypatch.delenv("MMTUNE_STRICT")
+    with pytest.warns(FallbackWarning, match="evicted"):
+        assert call_in_threads(ttnn, device, weights) > len(weights)

@@ -119,7 +119,8 @@ def test_padding_past_the_next_tile_is_trimmed(ttnn, device, shadow, a_shape, a_
     assert shadow.count("slice") == len(results) * (bool(a_padded) + bool(b_padded))
     for out in (*results, mmtune.matmul(x, b)):
         assert torch.equal(shadow.chips(out)[0], a.float() @ b.float())
-    assert mmtune.explain(x, w).steps[0].name.startswith("trim the padding")
+    trims = [step for step in mmtune.explain(x, w).steps if step.name.startswith("trim the padding")]
+    assert len(trims) == bool(a_padded) + bool(b_padded)
 
 
 @pytest.mark.device

@@ -222,7 +222,8 @@ def test_a_measured_winner_beats_the_ranker_unless_stale_or_denied(ttnn, device)
     assert picker.decide(MATMUL, problem, replace(chip, board="another"), swept).basis == "measured"
     with pytest.warns(UserWarning, match="--dispatch") as caught:
         other_grid = [picker.decide(MATMUL, problem, replace(chip, grid_y=6), swept) for _ in range(2)]
-    assert (len(caught), other_grid[0].basis) == (1, "predicted")
+    assert len(caught) == 1
+    assert other_grid[0] == picker.decide(MATMUL, problem, replace(chip, grid_y=6), shipped)
     assert picker.decide(MATMUL, problem, replace(chip, l1_bytes=20_000), swept).basis != "measured"
     assert (
         picker.decide(MATMUL, problem, chip, replace(shipped, denied={key: [predicted.config]})).config

@@ -24,7 +24,7 @@ def used_dram(ttnn, device):
 
 def activations(device):
     """Return one for decode, in L1 shards as tt-metal's models keep it, and one for prefill."""
-    shards = memory_named("L1_WIDTH_SHARDED:1x4 on 16/8")
+    shards = memory_named("L1_WIDTH_SHARDED:1x8 on 8/8")
     decode = make_tensor((1, 1, 32, WIDTH), "BFLOAT16", shards, device, None)
     return {
         "decode": decode,
@@ -34,7 +34,7 @@ def activations(device):
 
 def check_one_copy(ttnn, device, first, second):
     x = activations(device)
-    w, in_bfp8 = torch.ones(WIDTH, 2 * WIDTH).bfloat16(), {"weight_dtype": ttnn.bfloat8_b}
+    w, in_bfp8 = torch.ones(WIDTH, WIDTH).bfloat16(), {"weight_dtype": ttnn.bfloat8_b}
     keywords = {"prefill": in_bfp8, "decode": in_bfp8 | {"memory_config": ttnn.L1_WIDTH_SHARDED_MEMORY_CONFIG}}
     alone = mmtune.matmul(x[second], w.clone(), **keywords[second])
     form = alone.spec, alone.tensor_topology()
@@ -69,7 +69,7 @@ def test_one_copy_serves_decode_and_prefill_unless_another_is_asked_for(ttnn, de
 @pytest.mark.parametrize(("first", "second"), [("decode", "prefill"), ("prefill", "decode")])
 def test_on_a_mesh_the_one_copy_is_shared_among_the_chips(ttnn, device, first, second):
     *_, held = check_one_copy(ttnn, device, first, second)
-    assert held.logical_volume() < 2 * WIDTH * WIDTH
+    assert held.logical_volume() < WIDTH * WIDTH
 
 
 @contextmanager

@@ -192,7 +192,8 @@ def test_a_bias_is_added_once_however_the_result_lies_on_a_mesh(ttnn, device, sh
     b = values(256, 256)
     bias = values(*shape)
     exact = (a.float() @ b.float() + bias.float()).relu()
-    for placement, given in itertools.product((0, -1, -2, "replicate"), (bias, upload(ttnn, device, bias))):
+    placements = [(None, 0), (None, -1), (None, -2), "replicate"]
+    for placement, given in itertools.product(placements, (bias, upload(ttnn, device, bias))):
         out = mmtune.matmul(a, b, bias=given, activation="relu", out_placement=placement, device=device)
         assert error(out, exact) < 0.02
 
