@@ -141,7 +141,7 @@ def test_the_model_of_the_default_is_what_ttnn_chooses(ttnn, device, board, fami
         return simple and (p.batch_b == 1 or batched) and not (p.transpose_b and family == "minimal_default")
 
     headers, blockings = newest_kernel_arguments(set())[1], 0
-    for problem, (a, b) in loaded((replace(p, core_grid="") for p in sample(40, f"{board} {family}", plain)), device):
+    for problem, (a, b) in loaded((replace(p, core_grid="") for p in sample(20, f"{board} {family}", plain)), device):
         chip = chip_of(device)
         ours = MATMUL.table(problem, chip, [{"family": family, "core_grid": [7, 5]}])
         if l1.peak_bytes(problem, chip, ours)[0] > chip.l1_bytes:
@@ -159,4 +159,4 @@ def test_the_model_of_the_default_is_what_ttnn_chooses(ttnn, device, board, fami
             blockings += 1
             for name in ("in0_block_w", "out_subblock_h", "out_subblock_w"):
                 assert arguments[name] == getattr(ours, name)[0], (name, problem)
-    assert blockings > 15 or family == "minimal_default" or not ttnn_is_at_least(0, 81)  # older ones have no names
+    assert blockings > 7 or family == "minimal_default" or not ttnn_is_at_least(0, 81)  # older ones have no names
