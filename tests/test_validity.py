@@ -119,6 +119,31 @@ def test_the_l1_limit_is_exact(ttnn, device):
     del ballast, more
 
 
+def test_the_model_of_the_default_shrinks_its_blocks_as_ttnn_does(ttnn, device, board):
+    def interleaved(p):
+        return not (p.a.sharded or p.b.sharded or p.out.sharded or p.core_grid)
+
+    rng, default, compared, wrong = random.Random(board), {"family": "default"}, 0, []
+    k_unit = 32 * chip_of(device).grid_x  # ttnn's K block can be over 2 only where the grid's width divides K.
+    problems = [replace(p, K=k_unit * rng.choice([4, 6, 12])) for p in sample(40, f"{board} blocks", interleaved)]
+    problems.append(Problem(864, 32, 160, b_dtype="bfp4", out_dtype="fp32", a_mem="l1", b_mem="l1", bias="bf16"))
+    problems.append(Problem(39840, 320, 2656, a_dtype="fp32", out_dtype="fp32", fp32_dest_acc=True, bias="bf16"))
+    for problem, operands in loaded(problems, device):
+        for share in (0, 0.5, 0.75, 0.9):
+            ballast = fill_l1(device, int(share * chip_of(device).l1_bytes))
+            chip = chip_of(device)
+            if {rule.name for rule in MATMUL.broken_rules(problem, chip, default)} <= {"budget"}:
+                device.clear_program_cache()
+                theirs, _ = captured(ttnn, lambda: MATMUL.launcher(problem, default, device)(*operands))  # noqa: B023
+                ours = l1.buffer_bytes(problem, chip, MATMUL.table(problem, chip, [default]))[0]
+                compared += 1
+                if ours != theirs:
+                    wrong.append(f"{ours}, not {theirs}, with {chip.l1_bytes} free: {problem}")
+            del ballast
+    assert not wrong, "\n".join(wrong)
+    assert compared > 80
+
+
 def newest_kernel_arguments(before):
     headers = set(Path(os.environ["TT_METAL_CACHE"]).glob("**/bmm_large_block*/*/*args*.h")) - before
     text = "".join(header.read_text() for header in headers)

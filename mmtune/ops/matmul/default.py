@@ -206,6 +206,12 @@ def _usual_k_block(p: Problem) -> int:
     return 1 if p.Kt % USUAL_K_BLOCK else USUAL_K_BLOCK
 
 
+def default_fuses_bias(p: Problem) -> bool:
+    """Tell whether ttnn's own choice adds the bias in the matmul. Sharded tensors are moved to DRAM for it."""
+    in_dram = all(memory.buffer == "DRAM" or memory.sharded for memory in (p.a, p.b, p.out))
+    return in_dram and p.batch_b == 1
+
+
 def fits(p: Problem, chip: Chip, block: Size, in0_block_w: int) -> bool:
     """Make ttnn's own guess at its buffers. It takes the output to have A's dtype, so it can be too low."""
     tile_bytes = p.tile_bytes
@@ -214,13 +220,13 @@ def fits(p: Problem, chip: Chip, block: Size, in0_block_w: int) -> bool:
     a_copies = 2 if p.transpose_a else 1
     input_bytes = in0_block_w * (a_copies * block.h * tile_bytes.a + block.w * tile_bytes.b)
     output_bytes = block.h * block.w * (tile_bytes.a + partial_tile_bytes)
-    bias_bytes = in0_block_w * tile_bytes.bias
+    bias_bytes = block.w * tile_bytes.bias if default_fuses_bias(p) else 0
     return 2 * input_bytes + output_bytes + bias_bytes < chip.l1_bytes  # The inputs are double-buffered.
 
 
 def _blocked(p: Problem, chip: Chip, family: int, grid: Grid, share: Size, k_blocks: tuple[int, ...]) -> Candidate:
-    """Take the first of the K blocks with which some output block fits, and the largest such output block."""
-    for in0_block_w, block in product(k_blocks, _blocks_by_area(share)):
+    """Take the largest output block that fits with any of the K blocks, and the first such K block."""
+    for block, in0_block_w in product(_blocks_by_area(share), k_blocks):
         if fits(p, chip, block, in0_block_w):
             return _candidate(family, grid, share, block, in0_block_w, _subblock(p, block))
     one_tile = Size(1, 1)

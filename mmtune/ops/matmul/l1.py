@@ -9,6 +9,7 @@ from mmtune.ops.dtypes import DType
 from mmtune.ops.matmul import activations
 from mmtune.ops.matmul.candidate import DRAM_SHARDED, IN0, IN1, MINIMAL, MULTICORE, REUSE, TWO_D, fp32_acc
 from mmtune.ops.matmul.columns import Column, anywhere, choose
+from mmtune.ops.matmul.default import default_fuses_bias
 from mmtune.ops.matmul.problem import Problem
 from mmtune.ops.table import Array, Table, ceil_div
 
@@ -171,7 +172,7 @@ def _bias_tiles(problem: Problem, c: Table, family: _Families) -> Column:
     if not problem.bias:
         return 0
     added_afterwards = family.multicore
-    if not _default_fuses_bias(problem):
+    if not default_fuses_bias(problem):
         added_afterwards = added_afterwards | (c.is_default > 0)
     return choose(added_afterwards, 0, c.out_block_w)
 
@@ -190,7 +191,7 @@ def _other_ops_bytes(problem: Problem, c: Table, result_bytes: int) -> Column:
     """Size the ops before and after the matmul. Their buffers are small, but one that follows holds a second output."""
     op_precedes = c.move_a | c.move_b
     op_follows = c.move_out > 0
-    if problem.activation or (problem.bias and not _default_fuses_bias(problem)):
+    if problem.activation or (problem.bias and not default_fuses_bias(problem)):
         op_follows = op_follows | (c.is_default > 0)
     needed = choose(op_follows, result_bytes + SMALL_OP_BYTES, choose(op_precedes, SMALL_OP_BYTES, 0))
     if not activations.follows(problem.activation):
@@ -199,9 +200,3 @@ def _other_ops_bytes(problem: Problem, c: Table, result_bytes: int) -> Column:
     is_unfused = (c.family != MINIMAL) | activations.follows(problem.activation, by_minimal=True)
     activation_bytes = _written_bytes(problem, c, result_bytes) + SMALL_OP_BYTES
     return np.maximum(needed, choose(is_unfused, activation_bytes, 0))
-
-
-def _default_fuses_bias(problem: Problem) -> bool:
-    """Tell whether ttnn's own choice adds the bias in the matmul. Sharded tensors are moved to DRAM for it."""
-    in_dram = all(memory.buffer == "DRAM" or memory.sharded for memory in (problem.a, problem.b, problem.out))
-    return in_dram and problem.batch_b == 1
