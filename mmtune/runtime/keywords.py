@@ -1,5 +1,6 @@
 """A call's keywords: as part of its signature, and read into the planner's terms."""
 
+import re
 from collections.abc import Hashable, Mapping
 from functools import lru_cache
 from operator import attrgetter
@@ -26,6 +27,9 @@ TTNN_ONLY = {
     "in0_column_offset": "slice the input first, or call ttnn with it",
 }
 """The keywords of `ttnn.linear` that are accepted only when they are unset, each with what to do instead."""
+
+_PRINTED_PARAMETERS = re.compile(r"params=\[([^]]+)\]")
+"""ttnn 0.76 has no attribute for an activation's parameters, but it prints them without loss."""
 
 _read_compute_config = attrgetter(
     "math_fidelity", "math_approx_mode", "fp32_dest_acc_en", "packer_l1_acc", "dst_full_sync_en", "throttle_level"
@@ -83,11 +87,18 @@ def activation_name(value: AnyActivation) -> str:
     if isinstance(value, str):
         return activations.spelling(value)
     if isinstance(value, ttnn.UnaryWithParam):
-        return _op_spelling(value.op_type, *value.params)
+        return _op_spelling(value.op_type, *_parameters_of(value))
     op_type, *parameters = value if isinstance(value, tuple | list) and value else [value]
     if not isinstance(op_type, ttnn.UnaryOpType) or not all(isinstance(each, int | float) for each in parameters):
         raise TypeError(f"activation= must be a name, a ttnn.UnaryOpType or a ttnn.UnaryWithParam, not {value!r}")
     return _op_spelling(op_type, *parameters)
+
+
+def _parameters_of(activation: "ttnn.UnaryWithParam") -> list[float]:
+    if hasattr(activation, "params"):
+        return list(activation.params)
+    printed = _PRINTED_PARAMETERS.search(repr(activation))
+    return [float(word) for word in printed[1].split(",")] if printed else []
 
 
 @lru_cache(maxsize=256)  # A warm call asks too.
