@@ -5,6 +5,7 @@ import math
 import random
 import re
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -516,6 +517,27 @@ def call_in_threads(ttnn, device, weights):
 def test_threads_get_their_own_results_and_share_the_weights(ttnn, device):
     weights = [values(256, columns) for columns in (64, 96, 128)]
     assert call_in_threads(ttnn, device, weights) == len(weights)
+
+
+@pytest.mark.device
+def test_threads_take_turns_at_first_runs(ttnn, device, monkeypatch):
+    from mmtune.runtime.call import Runnable
+
+    real_run = Runnable.run
+    events = []
+
+    def slow_run(*arguments):
+        events.append("start")
+        time.sleep(0.3)
+        events.append("end")
+        return real_run(*arguments)
+
+    monkeypatch.setattr(Runnable, "run", slow_run)
+    a = operand(ttnn, device, (32, 416))
+    weights = [operand(ttnn, device, (416, columns)) for columns in (352, 544)]
+    with ThreadPoolExecutor(len(weights)) as pool:
+        list(pool.map(lambda weight: mmtune.matmul(a, weight), weights))
+    assert events == ["start", "end", "start", "end"]
 
 
 @pytest.mark.device

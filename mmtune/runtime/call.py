@@ -30,6 +30,9 @@ MORE_L1_WORTH_A_SEARCH = 1.1
 MAX_AMOUNTS_OF_L1 = 256
 OPERAND_NAMES = ("a", "b", "bias")
 
+_first_run_lock = threading.RLock()
+"""ttnn can fail if a thread starts a program that another is still loading. Calls may share a program, so one lock."""
+
 
 class Runnable:
     """A plan with its ttnn objects built."""
@@ -102,12 +105,14 @@ class Call:
         if not runnable.has_run:
             _warn_of_semaphores_beside_a_trace(runnable.plan, device)
         try:
-            out = runnable.run(a, b, bias, device, keep)
+            with _first_run_lock:
+                out = runnable.run(a, b, bias, device, keep)
         except RuntimeError as error:
             if not self._fall_back(runnable, error):
                 raise
             runnable = self.runnable(device, free_bytes)
-            out = runnable.run(a, b, bias, device, keep)
+            with _first_run_lock:
+                out = runnable.run(a, b, bias, device, keep)
         self._remember(runnable, free_bytes, device)
         return out
 
