@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import mmtune
-from mmtune.ops.chip import board_named, stand_in
+from mmtune.ops.chip import board_named, stand_in, ttnn_is_at_least
 from mmtune.ops.device import open_board
 
 ROOT = Path(__file__).parents[1]
@@ -97,6 +97,11 @@ def cli(capsys, monkeypatch):
         return (stop.value.code or 0, *capsys.readouterr())
 
     return run
+
+
+def needs_current_ttnn(difference):
+    """Skip a test under a ttnn that is older than the one that the rules follow."""
+    return pytest.mark.skipif(not ttnn_is_at_least(0, 81), reason=f"in an older ttnn, {difference}")
 
 
 def python(code, **environment):

@@ -1,5 +1,7 @@
 """What the kernels assume and ttnn doesn't check: each fault has a rule, and the rest is shown to be harmless."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ from problems import MATMUL
 
 import mmtune
 from mmtune.ops.chip import BOARDS, chip_of
-from mmtune.ops.matmul import Problem, hazards, launch
+from mmtune.ops.matmul import Problem, hazards, launch, rules
 from mmtune.ops.matmul.candidate import MINIMAL, TWO_D
 from mmtune.ops.tensors import Memory, memory_named
 
@@ -337,3 +339,11 @@ def test_the_default_is_not_given_a_transpose_and_a_bias_in_l1():
     problem = Problem(1417, 30, 3304, a_mem="l1", transpose_a=True, bias="fp32")
     broken = MATMUL.broken_rules(problem, BOARDS["n150"], {"family": "default"})
     assert "default_transposes" in [rule.name for rule in broken]
+
+
+@pytest.mark.parametrize("is_current", [True, False])
+def test_only_an_older_ttnn_is_refused_a_default_with_a_small_share_in_l1(monkeypatch, is_current):
+    monkeypatch.setattr(rules, "ttnn_is_at_least", lambda *version: is_current)
+    crowded = replace(BOARDS["p150"], l1_bytes=100_000)
+    broken = MATMUL.broken_rules(Problem(608, 4224, 672, a_mem="l1"), crowded, {"family": "default"})
+    assert [rule.name for rule in broken] == ([] if is_current else ["default_subblock"])

@@ -8,7 +8,7 @@ import pytest
 import mmtune
 from mmtune import ops
 from mmtune.ops import collective, resources
-from mmtune.ops.chip import chip_of
+from mmtune.ops.chip import chip_of, ttnn_is_at_least
 from mmtune.ops.matmul import Problem
 from mmtune.ops.tensors import Memory
 from mmtune.plan.steps import copy_ns
@@ -190,6 +190,8 @@ class ByHand:
 
 
 def assert_as_lean(ttnn, device, projection, rows, gathers_input=False):
+    if rows == USERS and not ttnn_is_at_least(0, 81):
+        pytest.skip("in an older ttnn, a K block can't span shards, so a decode pick may reshard its input")
     by_hand = ByHand(ttnn, device, projection, rows, gathers_input)
     their_ops, theirs = device_ops(ttnn, by_hand.run)
     keywords = {"memory_config": by_hand.out_memory, "compute_kernel_config": by_hand.compute, "out_placement": -1}

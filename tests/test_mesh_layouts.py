@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from conftest import needs_current_ttnn
 from test_mesh import assert_is, l1_is_left_whole, placed, values  # noqa: F401
 
 import mmtune
@@ -45,6 +46,7 @@ def test_collectives_on_l1_shards_give_the_product(ttnn, device, shadow, b_dim, 
     assert result.memory_config().memory_layout == ttnn.TensorMemoryLayout.WIDTH_SHARDED
 
 
+@needs_current_ttnn("all_reduce leaves the mark of partial sums on its result")
 def test_partial_sums_are_left_to_the_caller_and_never_taken_for_a_whole_tensor(ttnn, device, shadow):
     a, b = on_k(ttnn, device)
     after = placed(ttnn, device, values(1, 1, 256, 64), (None, None))

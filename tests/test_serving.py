@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+from conftest import needs_current_ttnn
 
 import mmtune
 from mmtune.errors import FallbackError, FallbackWarning
@@ -54,6 +55,7 @@ def check_one_copy(ttnn, device, first, second):
     return x, w, keywords, held
 
 
+@needs_current_ttnn("the DRAM-sharded family has fewer settings, and does not win this shape")
 @pytest.mark.device
 @pytest.mark.parametrize(("first", "second"), [("decode", "prefill"), ("prefill", "decode")])
 def test_one_copy_serves_decode_and_prefill_unless_another_is_asked_for(ttnn, device, first, second):

@@ -4,11 +4,12 @@ import random
 from dataclasses import replace
 
 import pytest
+from conftest import needs_current_ttnn
 
 import mmtune
 from mmtune import ops
 from mmtune.errors import NoConfigError
-from mmtune.ops.chip import BOARDS, chip_of
+from mmtune.ops.chip import BOARDS, chip_of, ttnn_is_at_least
 from mmtune.ops.matmul import Problem, l1, out_shards
 from mmtune.ops.tensors import Memory, fill_l1, make_tensor, memory_named
 from mmtune.selector import tuned
@@ -115,6 +116,7 @@ def run_as_ttnn(ttnn, p, a, b, bias=None, **more):
     return product.run(a, b, bias, Keywords(**keywords_of(ttnn, p), as_ttnn=True, **more))
 
 
+@needs_current_ttnn("the plain call chooses other shards")
 @pytest.mark.device
 def test_the_settled_shards_are_those_of_the_plain_call(ttnn, device):
     chip = chip_of(device)
@@ -136,7 +138,8 @@ def test_the_tensor_that_comes_out_has_those_shards(ttnn, device):
         if min(p.grid(chip)) < 2:  # A pick is confined to the grid, and there may be none that fits.
             continue
         compared += 1
-        assert run_as_ttnn(ttnn, p, a, b, *bias).memory_config() == plain, p
+        if ttnn_is_at_least(0, 81):  # In an older ttnn, the plain call chooses other shards.
+            assert run_as_ttnn(ttnn, p, a, b, *bias).memory_config() == plain, p
         out = mmtune.matmul(a, b, bias=bias[0] if bias else None, **keywords_of(ttnn, p))
         assert out.memory_config() == MATMUL.concrete(p, chip).out.to_ttnn(), p
         ttnn.deallocate(out)

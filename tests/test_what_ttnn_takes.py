@@ -8,7 +8,7 @@ import torch
 import mmtune
 from mmtune import ops
 from mmtune.errors import InputError, ShapeError
-from mmtune.ops.chip import BOARDS, chip_of
+from mmtune.ops.chip import BOARDS, chip_of, ttnn_is_at_least
 from mmtune.ops.matmul import Problem, activations
 
 MATMUL = ops.get("matmul")
@@ -84,7 +84,10 @@ def test_each_name_runs_the_program_that_ttnn_runs_for_it(ttnn, device):
     from mmtune.ops.program import built
 
     a = upload(ttnn, device, values(32, 32))
-    for name in sorted(set(TTNN_NAMES.split()) - {"tanh"}):  # Its parameter 0 is the default, so it is left out.
+    names = set(TTNN_NAMES.split()) - {"tanh"}  # Its parameter 0 is the default, so it is left out.
+    if not ttnn_is_at_least(0, 81):
+        names -= {"selu", "softplus"}  # There, these names do not stand for torch's parameters.
+    for name in sorted(names):
         device.clear_program_cache()
         out = ttnn.linear(a, a, activation=name)
         programs = device.num_program_cache_entries()
@@ -99,6 +102,8 @@ def test_every_unary_op_that_ttnn_takes_is_taken(ttnn, device):
     a = upload(ttnn, device, values(32, 32))
     for op, counts in activations.PARAMETER_COUNTS.items():
         if op == "softcap" and chip_of(device).arch != "blackhole":
+            continue
+        if op.upper() not in ttnn.UnaryOpType.__members__ and not ttnn_is_at_least(0, 81):
             continue
         parameters = (4.0, 1.0) if op == "sigmoid" else (1.0, 2.0)[: max(counts)]
         given = ttnn.UnaryWithParam(getattr(ttnn.UnaryOpType, op.upper()), *parameters)
@@ -163,6 +168,8 @@ def test_a_bias_is_broadcast_as_ttnn_does(ttnn, device, shadow, a_shape, b_shape
         tensors = [upload(ttnn, device, each) for each in (a, b, bias)]
         out = product.run(*tensors, Keywords(activation="relu", memory_config=memory, as_ttnn=True))
         assert error(shadow.chips(out)[0], (a.float() @ b.float() + bias).relu()) < 0.02
+        if shape[-1:] != (96,) and not ttnn_is_at_least(0, 81):
+            continue  # An older ttnn refuses to broadcast a bias along a row, so there is nothing to compare.
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(shadow, "active", False)
             plain = ttnn.linear(*tensors[:2], bias=tensors[2], activation="relu", memory_config=memory)

@@ -21,6 +21,7 @@ from mmtune.ops.tensors import Memory
 
 MINIMAL_LEAST_GRID_SIDE = 2
 BLACKHOLE_MAX_WORKERS_PER_BANK = 3
+OLD_DEFAULT_SUBBLOCK_H = 4
 
 RULES: list[Rule[Problem]] = []
 
@@ -185,8 +186,19 @@ def transposes(p: Problem, chip: Chip, c: Table) -> Mask:
 def default_transposes(p: Problem, chip: Chip, c: Table) -> Mask:
     if not p.bias or not (p.transpose_a or p.transpose_b):
         return True
-    stays_in_l1 = any(memory.buffer == "L1" and not memory.sharded for memory in (p.a, p.b, p.out))
-    return not stays_in_l1 or c.is_default == 0
+    return not _stays_in_l1(p) or c.is_default == 0
+
+
+@rule("before ttnn 0.81, the 2D default with a tensor in L1 has a subblock 4 tiles high, however small its share")
+def default_subblock(p: Problem, chip: Chip, c: Table) -> Mask:
+    if ttnn_is_at_least(0, 81) or not _stays_in_l1(p):
+        return True
+    return (c.is_default == 0) | (c.family != TWO_D) | (c.per_core_M >= OLD_DEFAULT_SUBBLOCK_H)
+
+
+def _stays_in_l1(p: Problem) -> bool:
+    """Tell whether the default sees a tensor in L1. Sharded ones are moved to DRAM for it."""
+    return any(memory.buffer == "L1" and not memory.sharded for memory in (p.a, p.b, p.out))
 
 
 @rule("the bias is fused ahead of the activation: not by Reuse, with a batched B, or in fp32 by minimal_matmul")
