@@ -86,7 +86,7 @@ def test_each_name_runs_the_program_that_ttnn_runs_for_it(ttnn, device):
     a = upload(ttnn, device, values(32, 32))
     names = set(TTNN_NAMES.split()) - {"tanh"}  # Its parameter 0 is the default, so it is left out.
     if not ttnn_is_at_least(0, 81):
-        names -= {"selu", "softplus"}  # There, these names do not stand for torch's parameters.
+        names -= {"selu", "softplus"}  # There, ttnn gives these names other parameters than mmtune does.
     for name in sorted(names):
         device.clear_program_cache()
         out = ttnn.linear(a, a, activation=name)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from mmtune.ops import collective
 from mmtune.ops.calls import Name, call
+from mmtune.ops.chip import ttnn_is_at_least
 from mmtune.ops.dtypes import DType
 from mmtune.ops.matmul.launch import IN_DRAM
 from mmtune.ops.tensors import TILE, Memory
@@ -111,6 +112,14 @@ def need_fabric(found: list[Collective]) -> bool:
 
 def are_between_tiles(found: list[Collective], mesh: Shape) -> bool:
     return all(each.is_between_tiles(mesh) for each in found)
+
+
+def ttnn_can_run(found: list[Collective], mesh: Shape) -> bool:
+    """Tell whether the installed ttnn runs these. Before 0.81, a reduce_scatter can fail on a cut inside a tile."""
+    if ttnn_is_at_least(0, 81):
+        return True
+    scatters = [each for each in found if each.kind is Kind.REDUCE_SCATTER]
+    return are_between_tiles(scatters, mesh)
 
 
 def safe_sums(given: Collective, mesh: Shape, in_fp32: bool, in_parts: bool = False) -> list[Collective]:

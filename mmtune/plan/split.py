@@ -6,12 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from mmtune.errors import InputError
-from mmtune.ops.chip import ttnn_is_at_least
 from mmtune.ops.dtypes import DType
 from mmtune.ops.tensors import TILE
 from mmtune.plan import collectives
 from mmtune.plan import placement as placing
-from mmtune.plan.collectives import Collective, Kind
+from mmtune.plan.collectives import Collective
 from mmtune.plan.placement import COLUMNS, PARTIAL, REPLICATE, ROWS, AxisPlacement, Placement, Shard
 from mmtune.plan.product import Matrix, Product
 from mmtune.plan.result_memory import takes
@@ -115,9 +114,8 @@ def _split(product: Product, roles: Placement, out: Placement) -> Split | None:
         return None
     shares = {"a": share_of(product.a, a_placement, mesh), "b": share_of(product.b, b_placement, mesh)}
     out_collectives = collectives.between(product.shape, roles, out, mesh)
-    scatters = [each for each in out_collectives if each.kind is Kind.REDUCE_SCATTER]
-    if not collectives.are_between_tiles(scatters, mesh) and not ttnn_is_at_least(0, 81):
-        return None  # Older releases can fail when they scatter inside a tile.
+    if not collectives.ttnn_can_run(out_collectives, mesh):
+        return None
 
     has_batched_b = math.prod(shares["b"].shape[:-2]) > 1
     bias_cannot_be_fused = product.has_broadcast_bias or (product.bias is not None and has_batched_b)

@@ -206,10 +206,14 @@ def _usual_k_block(p: Problem) -> int:
     return 1 if p.Kt % USUAL_K_BLOCK else USUAL_K_BLOCK
 
 
+def default_sees_only_dram(p: Problem) -> bool:
+    """Tell whether every tensor is in DRAM when ttnn chooses. Sharded ones are moved there for it."""
+    return all(memory.buffer == "DRAM" or memory.sharded for memory in (p.a, p.b, p.out))
+
+
 def default_fuses_bias(p: Problem) -> bool:
-    """Tell whether ttnn's own choice adds the bias in the matmul. Sharded tensors are moved to DRAM for it."""
-    in_dram = all(memory.buffer == "DRAM" or memory.sharded for memory in (p.a, p.b, p.out))
-    return in_dram and p.batch_b == 1
+    """Tell whether ttnn's own choice adds the bias in the matmul."""
+    return default_sees_only_dram(p) and p.batch_b == 1
 
 
 def fits(p: Problem, chip: Chip, block: Size, in0_block_w: int) -> bool:

@@ -12,6 +12,7 @@ from mmtune.ops.chip import BLACKHOLE, Chip, ttnn_is_at_least
 from mmtune.ops.dtypes import DType
 from mmtune.ops.matmul import activations, hazards
 from mmtune.ops.matmul.candidate import DRAM_SHARDED, IN0, IN1, MINIMAL, MULTICORE, REUSE, TWO_D, fp32_acc
+from mmtune.ops.matmul.default import default_sees_only_dram
 from mmtune.ops.matmul.hazards import Mask, Test
 from mmtune.ops.matmul.l1 import peak_bytes
 from mmtune.ops.matmul.problem import DEST_TILES, DEST_TILES_FP32, Problem
@@ -186,19 +187,14 @@ def transposes(p: Problem, chip: Chip, c: Table) -> Mask:
 def default_transposes(p: Problem, chip: Chip, c: Table) -> Mask:
     if not p.bias or not (p.transpose_a or p.transpose_b):
         return True
-    return not _stays_in_l1(p) or c.is_default == 0
+    return default_sees_only_dram(p) or c.is_default == 0
 
 
 @rule("before ttnn 0.81, the 2D default with a tensor in L1 has a subblock 4 tiles high, however small its share")
 def default_subblock(p: Problem, chip: Chip, c: Table) -> Mask:
-    if ttnn_is_at_least(0, 81) or not _stays_in_l1(p):
+    if ttnn_is_at_least(0, 81) or default_sees_only_dram(p):
         return True
     return (c.is_default == 0) | (c.family != TWO_D) | (c.per_core_M >= OLD_DEFAULT_SUBBLOCK_H)
-
-
-def _stays_in_l1(p: Problem) -> bool:
-    """Tell whether the default sees a tensor in L1. Sharded ones are moved to DRAM for it."""
-    return any(memory.buffer == "L1" and not memory.sharded for memory in (p.a, p.b, p.out))
 
 
 @rule("the bias is fused ahead of the activation: not by Reuse, with a batched B, or in fp32 by minimal_matmul")
